@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest generator we support: its code loads on every later protobuf runtime.
+PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
+
+.PHONY: demo test lint format protos
+
+demo: .venv/.installed
+	$(BIN)/shardbag demo
+
+test: .venv/.installed-dev .venv/protoc/.installed
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+protos: .venv/protoc/.installed
+	$(PROTOC) -I protos --python_out=service --pyi_out=service protos/shardbag/v1/*.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[cpu]'
+	touch $@
+
+.venv/.installed-dev: .venv/.installed requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0 triton==3.6.0
+	touch $@
+
+.venv/protoc/.installed: | $(BIN)/python
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0
+	touch $@
