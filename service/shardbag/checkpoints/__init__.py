@@ -1,0 +1,1 @@
+"""Reading checkpoints and their configs, and importing them into a model directory."""

@@ -1,0 +1,62 @@
+"""Reads a YAML or JSON file without the silent surprises of either."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import first_repeated
+
+# Far above any config, and low enough that a checkpoint given by mistake is not read.
+_MAX_BYTES = 16 * 2**20
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, since YAML would turn the names `no` and `010` into False and 8."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        keys = (key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if twice := first_repeated(keys):
+            raise yaml.MarkedYAMLError(
+                problem=f"{twice!r} is given twice", problem_mark=node.start_mark
+            )
+        return node
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def read_document(path: Path) -> Any:
+    """Errors leave it to the caller to name the file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidModel(f"cannot read it: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise InvalidModel("it is too large to be the YAML or JSON file that is expected here")
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(data, object_pairs_hook=_without_repeats)
+        return yaml.load(data, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InvalidModel(f"not valid YAML: {line}{problem}") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise InvalidModel("it is not YAML or JSON text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidModel(f"cannot parse it: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := first_repeated(key for key, _ in pairs):
+        raise InvalidModel(f"{twice!r} is given twice in one object")
+    return dict(pairs)

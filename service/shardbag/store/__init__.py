@@ -1,0 +1,1 @@
+"""The model directory: manifests, packed rows and versions. Needs no torch."""
