@@ -1,0 +1,49 @@
+"""Pooling on the CPU, straight from the mapped file and the request's own arrays."""
+
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardbag_shards.kernels.interface import Job
+from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel
+
+
+def view_rows(buffer: NDArray[np.uint8]) -> torch.Tensor:
+    """The buffer as a tensor, without a copy."""
+    # torch warns about read-only arrays once in a process. No kernel writes to its inputs, so
+    # the warning is spent here, and `pool` does not pay for a filter.
+    read_only = buffer.view()
+    read_only.flags.writeable = False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(read_only)
+
+
+class HostPooler:
+    device = "cpu"
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel.name
+        self._prepare = lru_cache(PREPARED_LIMIT)(kernel.prepare)
+
+    def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
+        # The kernels ignore strides, and would read a strided array as other ids.
+        return [
+            self._prepare(bags.pieces)(
+                torch.from_numpy(np.ascontiguousarray(bags.ids)),
+                torch.from_numpy(np.ascontiguousarray(offsets)),
+                None
+                if bags.weights is None
+                else torch.from_numpy(np.ascontiguousarray(bags.weights)),
+                bags.half,
+            ).numpy()
+            for bags, offsets in jobs
+        ]
+
+    def device_memory(self) -> tuple[int, int] | None:
+        return None

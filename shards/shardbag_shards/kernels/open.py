@@ -1,0 +1,64 @@
+"""The way in to the kernels. Importing this file does not import torch."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.core.errors import Error
+from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
+
+_FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
+
+
+def open_pooler(
+    buffer: NDArray[np.uint8],
+    pieces: Sequence[StoredPiece],
+    *,
+    device: DeviceChoice,
+    kernel: KernelChoice,
+    gpu: int = 0,
+) -> Pooler:
+    """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
+
+    `buffer` ends in 128 spare bytes, as kernels read a little past a row. Pieces start at
+    multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
+    """
+    check_installed(device, kernel)
+    from shardbag_shards.kernels.choose import choose_pooler
+
+    return choose_pooler(buffer, tuple(pieces), device, kernel, gpu)
+
+
+def check_installed(device: DeviceChoice, kernel: KernelChoice) -> None:
+    """Say what to install if these choices cannot work, without importing any of it."""
+    if not find_spec("torch"):
+        raise _missing("torch", device)
+    if kernel == "triton":
+        if not find_spec("triton"):
+            raise Error("--kernel triton needs Triton, which is not installed: pip install triton")
+        return
+    if all(_is_installed(build) for build in _FBGEMM_BUILDS):
+        raise Error(
+            "both fbgemm-gpu-cpu and fbgemm-gpu are installed, and they overwrite each other's "
+            f"files: run pip uninstall {' '.join(_FBGEMM_BUILDS)}, then install {_extra(device)}"
+        )
+    triton_may_do = kernel == "auto" and device != "cpu" and find_spec("triton")
+    if not find_spec("fbgemm_gpu") and not triton_may_do:
+        raise _missing("FBGEMM", device)
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(True for _ in metadata.distributions(name=distribution))
+
+
+def _missing(library: str, device: DeviceChoice) -> Error:
+    return Error(f"a shard needs {library}, which is not installed: install {_extra(device)}")
+
+
+def _extra(device: DeviceChoice) -> str:
+    if device == "auto":
+        return "the cpu or cuda extra (in a checkout, pip install '.[cpu]' or '.[cuda]')"
+    return f"the {device} extra (in a checkout, pip install '.[{device}]')"
