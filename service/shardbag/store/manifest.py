@@ -128,7 +128,8 @@ def decode_manifest(text: bytes) -> Manifest:
 
 def _table(entry: dict[str, Any]) -> Table:
     values = {field: _field(entry, field, kind) for field, kind in _TABLE_FIELDS.items()}
-    return Table(**values | {"feature_names": _items(entry, "feature_names", str)})
+    values["feature_names"] = _items(entry, "feature_names", str)
+    return Table(**values)
 
 
 def _data_file(fields: dict[str, Any], entries: tuple[Any, ...], schema: Schema) -> DataFile:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardbag.core.errors import InvalidModel
 from shardbag.core.schema import SCALE_AND_BIAS_BYTES, Dtype, Table, row_bytes
 
-_FLOATS = {"fp32": np.dtype("<f4"), "fp16": np.dtype("<f2")}
+_FLOATS = {"fp32": "<f4", "fp16": "<f2"}
 _TOP_CODE = {"int8": 255, "int4": 15}
 _FP16_MAX = 65504.0
 # Small enough for a chunk and its temporaries to stay in the CPU's cache.
