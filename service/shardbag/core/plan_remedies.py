@@ -66,13 +66,12 @@ def _obstacle(tables: Sequence[Table], num_shards: int, memory: int) -> str:
     return ""
 
 
-def _more_memory(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str:
-    size = max(least_memory(tables, num_shards), memory + 1)
-    step = size // 1000 + 1
-    # Try the size as it will be printed, which may have been rounded down.
-    while not fits(tables, num_shards, parse_bytes(format_bytes(size))):
-        size, step = size + step, step + step // 2 + 1
-    return f"give each shard {format_bytes(size)}"
+def _more_memory(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str | None:
+    least = max(least_memory(tables, num_shards), memory + 1)
+    # Sizes are tried as they are printed, which may round down. Twice the least always fits.
+    sizes = [format_bytes(least * permille // 1000) for permille in range(1000, 2500)]
+    found = _fewest(0, len(sizes) - 1, lambda i: fits(tables, num_shards, parse_bytes(sizes[i])))
+    return None if found is None else f"give each shard {sizes[found]}"
 
 
 def _more_shards(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str | None:
