@@ -1,0 +1,1 @@
+"""Measurements of shardbag, and of what a user would otherwise build. They need Linux."""

@@ -1,0 +1,67 @@
+"""A benchmark's model: written once, and read by the peers and by the check of answers."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.processes import ROOT
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Table
+from shardbag.loadgen.random_model import write_random_model
+from shardbag.loadgen.shapes import Shape
+from shardbag.loadgen.workload import Arrays, features_of, synthesize
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.packing import unpack_rows
+
+CACHE = ROOT / "build" / "models"
+
+
+class Model:
+    """Unweighted SUM tables with one feature each, so a request is a single `Arrays`."""
+
+    def __init__(self, path: Path) -> None:
+        manifest = ModelDirectory(path).newest()
+        self.path = path
+        self.schema = manifest.schema
+        self.keys = tuple(self.schema.tables_of)
+        self.width = sum(table.embedding_dim for table in self.schema.tables)
+        self.offsets = {name: extent.offset for name, extent in manifest.data.extents.items()}
+        # Copy-on-write only because torch wants a writable array.
+        file = path / str(manifest.version) / manifest.data.name
+        self.data = np.asarray(np.memmap(file, np.uint8, mode="c"))
+
+    @classmethod
+    def of(cls, shape: Shape, path: Path) -> "Model":
+        """An int8 model of this shape: the one at `path` if it fits, or else a new one there."""
+        schema = shape.schema("int8")
+        with suppress(InvalidModel, OSError):
+            if (model := cls(path)).schema == schema:
+                return model
+        shutil.rmtree(path, ignore_errors=True)
+        write_random_model(path, schema)
+        return cls(path)
+
+    def stored_rows(self, table: Table) -> NDArray[np.uint8]:
+        start = self.offsets[table.name]
+        return self.data[start : start + table.nbytes].reshape(-1, table.row_bytes)
+
+    def requests(self, batch_size: int, ids_per_bag: int | None = None) -> list[Arrays]:
+        """Uniform ids, the same ones every time."""
+        features = features_of(self.schema, [ids_per_bag] if ids_per_bag else [])
+        return [arrays for (arrays,) in synthesize(features, batch_size)]
+
+    def expected(self, request: Arrays) -> NDArray[np.float64]:
+        """The answer, in plain NumPy."""
+        lengths = request.lengths.reshape(len(self.keys), -1)
+        by_table = np.split(request.values, np.cumsum(lengths.sum(axis=1))[:-1])
+        columns = []
+        for table, bags, ids in zip(self.schema.tables, lengths, by_table, strict=True):
+            rows = unpack_rows(self.stored_rows(table)[ids], table.dtype, table.embedding_dim)
+            running = np.zeros((len(ids) + 1, table.embedding_dim))
+            np.cumsum(rows, axis=0, dtype=np.float64, out=running[1:])
+            ends = np.cumsum(bags)
+            columns.append(running[ends] - running[ends - bags])
+        return np.hstack(columns)

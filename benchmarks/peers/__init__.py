@@ -1,0 +1,1 @@
+"""What a user would otherwise build. Each server is a module to run."""

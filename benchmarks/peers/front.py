@@ -1,0 +1,86 @@
+"""The plain grpc.aio unary service that `single` and `rpc` share, and its client.
+
+Both ends take shardbag's gRPC options, so any tuning of the transport helps the peers as well.
+"""
+
+import argparse
+import contextlib
+import gc
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf import descriptor_pb2, message_factory
+from numpy.typing import NDArray
+
+from benchmarks.processes import HOST, Server
+from benchmarks.system import TIMEOUT, Lookup
+from shardbag.loadgen.workload import Arrays
+from shardbag.wire.addresses import Address
+from shardbag.wire.channels import MAX_MESSAGE_BYTES, open_channel, server_options
+from shardbag.wire.security import Security
+
+
+def _message(name: str, *fields: str) -> Any:
+    """The class that protoc would generate for a message of bytes fields."""
+    file = descriptor_pb2.FileDescriptorProto(name=name, package="peer", syntax="proto3")
+    message = file.message_type.add(name=name)
+    for number, field in enumerate(fields, 1):
+        message.field.add(name=field, number=number, type="TYPE_BYTES", label="LABEL_OPTIONAL")
+    return message_factory.GetMessages([file])[f"peer.{name}"]
+
+
+# The order of the keys is agreed beforehand, so they are neither sent nor checked.
+Request = _message("Request", "values", "lengths")
+Reply = _message("Reply", "values")
+
+Pool = Callable[[NDArray[np.int64], NDArray[np.int32]], Awaitable[NDArray[np.float32]]]
+
+
+def arguments() -> argparse.Namespace:
+    flags = argparse.ArgumentParser()
+    flags.add_argument("model", type=Path)
+    flags.add_argument("--port", type=int, required=True)
+    return flags.parse_args()
+
+
+async def listen(port: int, handler: "grpc.RpcMethodHandler[Any, Any]") -> None:
+    server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES))
+    service = grpc.method_handlers_generic_handler("peer.Embeddings", {"Lookup": handler})
+    server.add_generic_rpc_handlers([service])
+    server.add_insecure_port(f"{HOST}:{port}")
+    gc.freeze()
+    await server.start()
+    await server.wait_for_termination()
+
+
+async def serve(port: int, pool: Pool) -> None:
+    async def lookup(request: Any, _context: object) -> Any:
+        values = np.frombuffer(request.values, np.int64)
+        lengths = np.frombuffer(request.lengths, np.int32)
+        return Reply(values=(await pool(values, lengths)).tobytes())
+
+    codec = (Request.FromString, Reply.SerializeToString)
+    await listen(port, grpc.unary_unary_rpc_method_handler(lookup, *codec))
+
+
+def channel_to(server: Server) -> grpc.aio.Channel:
+    return open_channel(Address(HOST, server.port), HOST, Security())
+
+
+@contextlib.asynccontextmanager
+async def connect(server: Server) -> AsyncIterator[Lookup]:
+    async with channel_to(server) as channel:
+        call = channel.unary_unary(
+            "/peer.Embeddings/Lookup", Request.SerializeToString, Reply.FromString
+        )
+
+        async def lookup(request: Arrays) -> NDArray[np.float32]:
+            message = Request(values=request.values.tobytes(), lengths=request.lengths.tobytes())
+            reply = await call(message, timeout=TIMEOUT)
+            batch_size = len(request.lengths) // len(request.keys)
+            return np.frombuffer(reply.values, np.float32).reshape(batch_size, -1)
+
+        yield lookup

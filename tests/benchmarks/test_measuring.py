@@ -1,0 +1,102 @@
+import asyncio
+import os
+import shutil
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from benchmarks.compare import ratios
+from benchmarks.model import Model
+from benchmarks.peers import floor
+from benchmarks.processes import BenchmarkError, cpu_seconds, launch, tcp_bytes_received
+from benchmarks.rounds import Case, Round, alternate, median
+from benchmarks.system import System
+from shardbag.loadgen.shapes import Shape
+
+SHAPE = Shape(rows=(40, 7), ids_per_bag=(3, 1), dim=8)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Model.of(SHAPE, tmp_path_factory.mktemp("benchmark") / "model")
+
+
+def test_a_cached_model_is_kept_only_while_its_shape_fits(tmp_path):
+    def written(shape):
+        return next(Model.of(shape, tmp_path / "model").path.rglob("*.safetensors")).name
+
+    assert written(SHAPE) == written(SHAPE) != written(SHAPE.capped(5))
+
+
+def test_right_answers_are_timed_and_wrong_ones_are_refused(model):
+    async def measure(server):
+        async with floor.connect(server, model) as lookup:
+
+            async def swapped(request):
+                return np.roll(await lookup(request), 1, axis=0)
+
+            def case(lookup):
+                return Case("tiny", System("floor", server, lookup), model, requests, callers=2)
+
+            with pytest.raises(BenchmarkError, match="floor gave a wrong answer on tiny"):
+                await alternate([case(swapped)], rounds=1, seconds=0.1)
+            return await alternate([case(lookup)], rounds=2, seconds=0.2)
+
+    requests = model.requests(4)
+    with launch("benchmarks.peers.floor", model.path) as server:
+        server.wait_until_ready()
+        [rounds] = asyncio.run(measure(server))
+    used = [{role for role, cpu in result.cpu_us.items() if cpu > 0} for result in rounds]
+    assert used == [{"caller", "router"}] * 2
+
+
+def test_a_server_that_fails_to_start_shows_its_output():
+    with (
+        launch("benchmarks.no_such_peer") as server,
+        pytest.raises(BenchmarkError, match="No module named"),
+    ):
+        server.wait_until_ready()
+
+
+def test_cpu_time_includes_threads_that_have_ended():
+    def spin():
+        while time.thread_time() < 0.05:
+            pass
+
+    before = cpu_seconds([os.getpid()])
+    thread = threading.Thread(target=spin)
+    thread.start()
+    thread.join()
+    assert cpu_seconds([os.getpid()]) - before >= 0.05
+
+
+@pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
+def test_tcp_bytes_are_the_payload_received():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as sender,
+        listener.accept()[0] as receiver,
+    ):
+        before = tcp_bytes_received([os.getpid()])
+        sender.sendall(bytes(30_000))
+        receiver.recv(30_000, socket.MSG_WAITALL)
+        # Other tests' idle connections may get a ping meanwhile.
+        assert tcp_bytes_received([os.getpid()]) - before == pytest.approx(30_000, abs=1000)
+
+
+def test_the_median_round_is_chosen_by_total_cost():
+    rounds = [Round({"caller": a, "router": b}, 1, 1, 1) for a, b in [(1, 9), (2, 1), (3, 2)]]
+    assert median(rounds) is rounds[2]
+
+
+def test_ratios_are_judged_in_the_direction_of_their_goal():
+    costs = {"rpc": 300, "single": 90, "routed": 100, "routed-row-wise": 170}
+    rows = ratios({("medium", name): cost for name, cost in costs.items()})
+    assert [(row["systems"], row["ratio"], row["met"]) for row in rows] == [
+        ("rpc / routed", 3.0, "yes"),
+        ("single / routed", 0.9, "no"),
+        ("routed-row-wise / routed", 1.7, "no"),
+    ]
