@@ -1,0 +1,71 @@
+"""Describes a checkpoint as a config that is ready to be filled in."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import yaml
+
+from shardbag.checkpoints.matching import (
+    possible_tables,
+    refuse_unsupported,
+    table_name,
+    unusable,
+)
+from shardbag.checkpoints.tensors import Tensor
+from shardbag.core.errors import InvalidModel
+
+_INTRODUCTION = """\
+# A draft config for `shardbag import --config`. No checkpoint records these, so take them from
+# the model's code: each table's pooling, feature_names and is_weighted, and the tables' order.
+"""
+
+
+def draft_config(tensors: Sequence[Tensor]) -> str:
+    """Valid YAML throughout, with whatever is not a table in comments. Pooling is left open."""
+    refuse_unsupported(tensors)
+    text = _INTRODUCTION
+    tables = [tensor for tensor in tensors if table_name(tensor)]
+    maybe = possible_tables(tensors)
+    if maybe and not tables:
+        text += "# These are guesses: an nn.Embedding looks like a Linear without a bias.\n"
+        tables, maybe = maybe, []
+    text += "is_weighted: false\n" + ("tables:\n" if tables else "tables: []\n")
+    for name, tensor in zip(_names(tables), tables, strict=True):
+        if problem := unusable(tensor):
+            raise InvalidModel(f"{tensor.name!r} {problem}")
+        text += _entry(name, tensor)
+    listed = {tensor.name for tensor in [*tables, *maybe]}
+    text += _comment("Not recognised, but perhaps tables; add each with `tensor`", maybe)
+    return text + _comment("Other tensors", [t for t in tensors if t.name not in listed])
+
+
+def _names(tables: Sequence[Tensor]) -> list[str]:
+    """Each table's own name, or its whole path where two share that."""
+    paths = [tensor.name.removesuffix(".weight") for tensor in tables]
+    names = [table_name(tensor) or path for tensor, path in zip(tables, paths, strict=True)]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else path for name, path in zip(names, paths, strict=True)]
+
+
+def _entry(name: str, tensor: Tensor) -> str:
+    return (
+        f"  - name: {_quoted(name)}\n"
+        f"    feature_names: [{_quoted(name)}]\n"
+        f"    pooling:  # sum or mean\n"
+        f"    tensor: {_quoted(tensor.name)}  # {tensor.dtype}\n"
+        f"    num_embeddings: {tensor.shape[0]}\n"
+        f"    embedding_dim: {tensor.shape[1]}\n"
+    )
+
+
+def _comment(title: str, tensors: Sequence[Tensor]) -> str:
+    lines = [f"#   {_quoted(t.name)}  {t.dtype} {list(t.shape)}\n" for t in tensors]
+    return f"\n# {title}:\n{''.join(lines)}" if lines else ""
+
+
+def _quoted(name: str) -> str:
+    if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) and yaml.safe_load(name) == name:
+        return name
+    return yaml.safe_dump(name, default_style='"', width=math.inf, allow_unicode=True).strip()

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Table
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import checksum, decode_manifest, encode_manifest
+from tests.store.models import table, write
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    full = Table("é", 9, 3, ("x", "y"), "sum", True, "int4", "row_wise", 2.5)
+    return write(tmp_path, full, table("b"))[0]
+
+
+def signed(manifest, **changes):
+    fields = json.loads(encode_manifest(manifest)) | changes
+    return json.dumps(fields | {"checksum": checksum(fields)}).encode()
+
+
+def test_every_field_comes_back_however_the_json_is_spaced(manifest):
+    assert decode_manifest(encode_manifest(manifest)) == manifest
+    respaced = json.dumps(json.loads(encode_manifest(manifest)), sort_keys=True, ensure_ascii=False)
+    assert decode_manifest(respaced.encode()) == manifest
+
+
+def test_no_flipped_bit_gives_another_manifest(manifest):
+    text = encode_manifest(manifest)
+    for position in range(len(text)):
+        damaged = bytearray(text)
+        damaged[position] ^= 1
+        with pytest.raises(InvalidModel):
+            decode_manifest(bytes(damaged))
+
+
+def test_an_unknown_field_is_passed_over(manifest):
+    assert decode_manifest(signed(manifest, statistics={"b": [1, 2]})) == manifest
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": 2}, "has format 2.* upgrade shardbag"),
+        ({"requires": ["row_updates"]}, "requires 'row_updates'.* upgrade shardbag"),
+        ({"version": "1"}, "no valid 'version'"),
+        ({"tables": [{}]}, "no valid 'name'"),
+        ({"data": {"file": "../x", "size": 999, "block_bytes": 999}}, "'data' is not valid"),
+        ({"data": {"file": "x", "size": 200, "block_bytes": 999}}, "table 'é' do not fit"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(tmp_path, manifest, changes, message):
+    (tmp_path / "1/manifest.json").write_bytes(signed(manifest, **changes))
+    with pytest.raises(InvalidModel, match=f"1/manifest.json: .*{message}"):
+        ModelDirectory(tmp_path).newest()
+
+
+@pytest.mark.parametrize("text", [b"", b"[]", b"{}", b"\xff\x00", b"[" * 5000])
+def test_other_content_is_refused(text):
+    with pytest.raises(InvalidModel, match="damaged"):
+        decode_manifest(text)
