@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardbag.core.errors import Error, InvalidModel
-from shardbag.core.schema import ROW_ALIGNMENT, Dtype, row_bytes
+from shardbag.core.schema import ROW_ALIGNMENT, Dtype
 from shardbag_shards.kernels.interface import StoredPiece
 from shardbag_shards.kernels.kernel import PoolBags
 
@@ -104,6 +104,6 @@ def check_cuda_limits(rows: Tensor, pieces: Sequence[StoredPiece]) -> None:
 
 def _overflows_fp16(rows: Tensor, piece: StoredPiece) -> bool:
     """The operator computes `(code / 512) * (scale * 512) + bias`, each step in fp16."""
-    stored = rows[piece.offset : piece.offset + piece.rows * row_bytes(piece.dtype, piece.dim)]
+    stored = rows[piece.offset : piece.offset + piece.nbytes]
     scale, bias = stored.view(torch.float16).view(piece.rows, -1)[:, :2].amax(0).tolist()
     return bool(max(scale * 512, scale * _LARGEST_CODE[piece.dtype] + bias) > _FP16_MAX)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardbag.core.bags import Bags
 from shardbag.core.errors import Error
-from shardbag.core.schema import Dtype
+from shardbag.core.schema import Dtype, row_bytes
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 KernelChoice = Literal["auto", "fbgemm", "triton"]
@@ -28,6 +28,10 @@ class StoredPiece:
     rows: int
     dim: int
     dtype: Dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * row_bytes(self.dtype, self.dim)
 
 
 class Job(NamedTuple):

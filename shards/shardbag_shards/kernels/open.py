@@ -27,9 +27,14 @@ def open_pooler(
     multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
     """
     check_installed(device, kernel)
-    from shardbag_shards.kernels.choose import choose_pooler
+    from shardbag_shards.kernels.choose import choose_device, open_on_host, open_staged
 
-    return choose_pooler(buffer, tuple(pieces), device, kernel, gpu)
+    chosen = choose_device(device, gpu)
+    if chosen.type == "cuda":
+        return open_staged(buffer, pieces, kernel, chosen)
+    # Triton alone passed the first check if a GPU was still possible.
+    check_installed("cpu", kernel)
+    return open_on_host(buffer, tuple(pieces), kernel)
 
 
 def check_installed(device: DeviceChoice, kernel: KernelChoice) -> None:

@@ -1,0 +1,67 @@
+"""Copying a shard's pieces, and nothing else of the file, to a GPU."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.sizes import format_bytes
+from shardbag_shards.kernels.interface import StoredPiece
+
+log = logging.getLogger(__name__)
+
+PIECE_ALIGNMENT = 128
+SPARE_BYTES = 128
+CHUNK_BYTES = 64 * 2**20
+_SECONDS_BETWEEN_REPORTS = 2.0
+
+
+def lay_out(pieces: Sequence[StoredPiece]) -> tuple[list[StoredPiece], int]:
+    """The pieces at their offsets in one allocation, and its size."""
+    placed, end = [], 0
+    for piece in pieces:
+        placed.append(replace(piece, offset=end))
+        end += -(-piece.nbytes // PIECE_ALIGNMENT) * PIECE_ALIGNMENT
+    return placed, end + SPARE_BYTES
+
+
+def upload(
+    buffer: NDArray[np.uint8],
+    pieces: Sequence[StoredPiece],
+    device: torch.device,
+    chunk_bytes: int = CHUNK_BYTES,
+) -> tuple[torch.Tensor, list[StoredPiece]]:
+    """The rows on `device`, and where each piece now lies. Returns once they have arrived."""
+    placed, size = lay_out(pieces)
+    rows = _allocate(size, device)
+    chunk = torch.empty(min(chunk_bytes, size), dtype=torch.uint8, pin_memory=rows.is_cuda)
+    total = sum(piece.nbytes for piece in pieces)
+    copied, reported = 0, time.monotonic()
+    for source, target in zip(pieces, placed, strict=True):
+        for start in range(0, source.nbytes, len(chunk)):
+            count = min(len(chunk), source.nbytes - start)
+            chunk.numpy()[:count] = buffer[source.offset + start :][:count]
+            # This copy blocks, so the chunk is free again when it returns.
+            rows[target.offset + start :][:count].copy_(chunk[:count])
+            copied += count
+            if copied == total or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
+                log.info("copied %s of %s to %s", format_bytes(copied), format_bytes(total), device)
+                reported = time.monotonic()
+    return rows, placed
+
+
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        free, total = torch.cuda.mem_get_info(device)
+        raise InvalidModel(
+            f"this shard's rows need {format_bytes(size)} on {device}, which has "
+            f"{format_bytes(free)} free of {format_bytes(total)}; use more shards on more GPUs, "
+            "or import the model with a smaller dtype"
+        ) from None
