@@ -18,7 +18,7 @@ def test_a_tables_own_settings_win_over_flags_and_defaults(tmp_path):
     text = f"""
     is_weighted: true
     tables:
-      - {{name: a, {SHAPE}}}
+      - {{name: a, {SHAPE}, pooling: , sharding: , ids_per_bag: null}}
       - {{name: b, {SHAPE}, feature_names: [x, y], pooling: MEAN, is_weighted: no, dtype: int4,
           sharding: row_wise, ids: exact, ids_per_bag: 2.5, tensor: t.weight}}
     """

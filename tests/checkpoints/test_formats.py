@@ -108,6 +108,9 @@ def test_an_archive_that_another_tool_repacked(tmp_path, compression):
         for name in reversed(old.namelist()):
             new.writestr(name, old.read(name))
     assert_imports(tmp_path / "new.pt")
+    flip_bit(tmp_path / "new.pt", (tmp_path / "new.pt").read_bytes().index(b"data/1") + 40)
+    with pytest.raises(InvalidModel, match="damaged"):
+        import_checkpoint(tmp_path / "new.pt", tmp_path / "other", pooling="sum")
 
 
 def save_legacy(content, path):
@@ -219,10 +222,23 @@ def test_a_truncated_file_is_refused(tmp_path, save, kept):
     assert_refused(tmp_path / "model", "truncated")
 
 
-def test_a_flipped_bit_in_a_state_dict_is_noticed(tmp_path):
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        (TABLES["item"].numpy().tobytes(), "is corrupt: the bytes of 'embedding_bags.item.weight'"),
+        (b"item.weight", "its list of tensors does not match its checksum"),
+    ],
+    ids=["rows", "pickle"],
+)
+def test_a_flipped_bit_in_a_state_dict_is_noticed(tmp_path, place, message):
     path = saved(tmp_path, state())
-    flip_bit(path, path.read_bytes().index(TABLES["item"].numpy().tobytes()) + 40)
-    assert_refused(path, "is corrupt: the bytes of 'embedding_bags.item.weight'")
+    flip_bit(path, path.read_bytes().index(place))
+    assert_refused(path, message)
+
+
+def test_a_state_dict_saved_without_checksums(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+    assert_imports(saved(tmp_path, state()))
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,13 @@ class TableConfig(_Section):
     num_embeddings: _Size | None = None
     embedding_dim: _Size | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return entry
+        return {k: v for k, v in entry.items() if v is not None or k not in cls.model_fields}
+
     @model_validator(mode="after")
     def _supported(self) -> "TableConfig":
         if self.pooling == "none":
@@ -109,7 +116,7 @@ def _explain(error: ErrorDetails, document: dict[str, Any]) -> str:
     if len(location) > 1 and isinstance(index := location[1], int):
         entry = list(document["tables"])[index]
         name = entry.get("name") if isinstance(entry, dict) else None
-        where = f"table {name!r}: " if isinstance(name, str) else f"table number {index + 1}: "
+        where = f"table {name!r}: " if name else f"table number {index + 1}: "
         location, known = location[2:], list(TableConfig.model_fields)
     key = str(location[0]) if location else ""
     given = reprlib.repr(error["input"])
@@ -120,6 +127,8 @@ def _explain(error: ErrorDetails, document: dict[str, Any]) -> str:
             return f"{where}unknown key {key!r}; {hint}"
         case "missing":
             return f"{where}{key!r} is missing"
+        case "string_too_short":
+            return f"{where}{key!r} has an empty name"
         case "value_error":
             return f"{where}{error['ctx']['error']}"
         case "model_type":

@@ -52,6 +52,8 @@ def read_document(path: Path) -> Any:
         raise InvalidModel(f"not valid YAML: {line}{problem}") from None
     except (yaml.YAMLError, UnicodeError):
         raise InvalidModel("it is not YAML or JSON text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InvalidModel(f"not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidModel(f"cannot parse it: {error}") from None
 

@@ -26,7 +26,7 @@ _SHARDED = (
 def read_torch(path: Path, *, zipped: bool) -> list[Tensor]:
     source = SourceFile(path)
     try:
-        records = _plain_records(path) if zipped else {}
+        records = _plain_records(source) if zipped else {}
         # On the meta device torch reads no values, and notes where each storage lies. Its own
         # mmap=True is a writable mapping, which Linux refuses for a file larger than memory.
         found = _load(path, "meta") if records else []
@@ -34,6 +34,8 @@ def read_torch(path: Path, *, zipped: bool) -> list[Tensor]:
         # torch works the offsets out from its own way of writing, so repacking makes them wrong.
         streamed = bool(records) and offsets <= records.keys()
         if not streamed:
+            if zipped:
+                _check_archive(path)
             found = _load(path, "cpu")
     except OSError:
         raise
@@ -52,18 +54,34 @@ def read_torch(path: Path, *, zipped: bool) -> list[Tensor]:
     ]
 
 
-def _plain_records(path: Path) -> dict[int, zipfile.ZipInfo]:
+def _plain_records(source: SourceFile) -> dict[int, zipfile.ZipInfo]:
     """The archive's records that can be read straight from the file, by where their bytes start."""
     records = {}
-    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+    with source.path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for record in archive.infolist():
-            if record.filename.endswith("/byteorder") and archive.read(record) != b"little":
+            if record.compress_type != zipfile.ZIP_STORED:
+                continue
+            file.seek(record.header_offset)
+            name_and_extra = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size))
+            start = file.tell() + sum(name_and_extra)
+            if record.filename.endswith("/data.pkl") and not _intact(source, start, record):
+                raise zipfile.BadZipFile("its list of tensors does not match its checksum")
+            if record.filename.endswith("/byteorder") and record.file_size != len("little"):
                 return {}
-            if record.compress_type == zipfile.ZIP_STORED:
-                file.seek(record.header_offset)
-                name_and_extra = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size))
-                records[file.tell() + sum(name_and_extra)] = record
+            records[start] = record
     return records
+
+
+def _intact(source: SourceFile, start: int, record: zipfile.ZipInfo) -> bool:
+    """torch never checks these checksums, and writes 0 when it is told to skip them."""
+    return not record.CRC or source.crc32(start, record.file_size) == record.CRC
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        has_checksums = any(record.CRC for record in archive.infolist())
+        if has_checksums and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"its record {damaged!r} does not match its checksum")
 
 
 def _load(path: Path, device: str) -> list[tuple[str, torch.Tensor]]:
@@ -109,8 +127,7 @@ def _from_file(
     assert start is not None, "a tensor with a problem is never opened"
     record = records[start]
     whole = record.file_size == tensor.untyped_storage().nbytes()
-    # torch never checks these checksums, and writes 0 when it is told to skip them.
-    if not whole or (record.CRC and source.crc32(start, record.file_size) != record.CRC):
+    if not whole or not _intact(source, start, record):
         raise InvalidModel(
             f"{source.path} is corrupt: the bytes of {name!r} do not match "
             "the size and checksum that were saved with them"

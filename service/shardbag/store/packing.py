@@ -84,7 +84,8 @@ def _check_values(rows: NDArray[Any], dtype: Dtype, table: str | None, first_row
     # A NaN anywhere makes both ends NaN, and the comparisons false.
     if not rows.size or (-limit <= float(rows.min()) and float(rows.max()) <= limit):
         return
-    row, column = np.argwhere(~(np.abs(rows.astype(np.float64)) <= limit))[0]
+    with np.errstate(invalid="ignore"):
+        row, column = np.argwhere(~(np.abs(rows.astype(np.float64)) <= limit))[0]
     value = float(rows[row, column])
     if not np.isfinite(value):
         reason = "only finite values can be served"
