@@ -73,8 +73,9 @@ def replay(trace: Trace, features: Sequence[Feature], batch_size: int) -> list[R
 
 def _ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
     """Starts [4, 9] and counts [2, 3] give [4, 5, 9, 10, 11]."""
-    before = np.cumsum(counts) - counts
-    return np.repeat(starts - before, counts) + np.arange(counts.sum())
+    positions = np.arange(counts.sum(), dtype=np.int64)
+    positions += np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return positions
 
 
 def _check_layout(trace: Trace, num_features: int) -> int:

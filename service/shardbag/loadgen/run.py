@@ -1,0 +1,121 @@
+"""One timed run against a server, and its summary."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardbag import AsyncClient, JaggedBatch
+from shardbag.loadgen.driver import closed_loop, open_loop
+from shardbag.loadgen.tally import Tally
+from shardbag.loadgen.workload import Request
+
+PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9, "max": 100}
+
+
+@dataclass(frozen=True)
+class Pace:
+    """An open loop if `rate` is set, and otherwise a closed one."""
+
+    callers: int
+    rate: float | None
+    max_in_flight: int
+    seconds: float
+    warmup: float
+    timeout: float
+    seed: int
+
+
+async def run(
+    client: AsyncClient,
+    requests: Sequence[Request],
+    pace: Pace,
+    progress: Callable[[int, Tally], None],
+) -> Tally:
+    """Warm up, then measure. `progress` is called every second, with the seconds gone."""
+    pool = itertools.cycle(requests)
+    # The client's own deadline should end a request. The driver's is for when it does not.
+    grace = pace.timeout + 1
+
+    async def send(request: Request) -> None:
+        await client.lookup(
+            [
+                JaggedBatch(
+                    part.keys, values=part.values, lengths=part.lengths, weights=part.weights
+                )
+                for part in request
+            ]
+        )
+
+    async def drive(tally: Tally, seconds: float) -> None:
+        if pace.rate is None:
+            await closed_loop(send, pool, tally, callers=pace.callers, seconds=seconds, grace=grace)
+        else:
+            await open_loop(
+                send,
+                pool,
+                tally,
+                rate=pace.rate,
+                seconds=seconds,
+                seed=pace.seed,
+                max_in_flight=pace.max_in_flight,
+                grace=grace,
+            )
+
+    async def watch(tally: Tally) -> None:
+        for second in itertools.count():
+            progress(second, tally)
+            await asyncio.sleep(1)
+
+    # A workload that the server refuses gets one message instead of a run full of errors.
+    await send(requests[0])
+    await drive(Tally(), pace.warmup)
+    tally = Tally()
+    watcher = asyncio.create_task(watch(tally))
+    try:
+        await drive(tally, pace.seconds)
+    finally:
+        watcher.cancel()
+    return tally
+
+
+def summarize(tally: Tally, pace: Pace, batch_size: int) -> dict[str, Any]:
+    """The figures of a finished run, as `--json` prints them."""
+    rate = tally.answered / tally.seconds
+    return {
+        "batch_size": batch_size,
+        "callers": pace.callers if pace.rate is None else None,
+        "rate": pace.rate,
+        "seed": pace.seed,
+        "seconds": tally.seconds,
+        "answered": tally.answered,
+        "requests_per_second": rate,
+        "samples_per_second": rate * batch_size,
+        "latency_ms": {name: tally.latency.percentile_ms(p) for name, p in PERCENTILES.items()},
+        "send_delay_ms": {
+            name: tally.send_delay.percentile_ms(p) for name, p in PERCENTILES.items()
+        },
+        "errors": dict(tally.errors),
+        "first_error_messages": tally.first_messages,
+    }
+
+
+def describe(summary: dict[str, Any]) -> list[str]:
+    """The same figures as lines of text."""
+    rate, callers = summary["rate"], summary["callers"]
+    pace = f"open loop, {rate:g} requests/s" if rate else f"closed loop, {callers} at a time"
+    lines = [
+        f"load        batch {summary['batch_size']}, {pace}",
+        f"answered    {summary['answered']:,} requests in {summary['seconds']:.1f} s",
+        f"throughput  {summary['requests_per_second']:,.1f} requests/s, "
+        f"{summary['samples_per_second']:,.0f} samples/s",
+    ]
+    for label, key in (("latency", "latency_ms"), ("send delay", "send_delay_ms")):
+        if summary[key]["max"] is not None:
+            figures = ", ".join(f"{name} {ms:.2f} ms" for name, ms in summary[key].items())
+            lines.append(f"{label:<12}{figures}")
+    lines.append(f"errors      {sum(summary['errors'].values()):,}")
+    for kind, count in summary["errors"].items():
+        lines.append(f"  {count:,} {kind}, the first: {summary['first_error_messages'][kind]}")
+    return lines

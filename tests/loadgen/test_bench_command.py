@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from shardbag.cli.main import app
+from shardbag.core.errors import InvalidRequest
+from shardbag.store.directory import ModelDirectory
+from tests.support.cluster import serve
+
+QUICK = ("--seconds", 0.2, "--warmup", 0)
+
+
+def bench(*arguments):
+    result = CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    model = tmp_path_factory.mktemp("bench") / "model"
+    flags = "--tables 3 --rows 50 --dim 8 --ids-per-bag 3,1,2 --weighted"
+    bench("--write-model", model, *flags.split())
+    with serve(model) as cluster:
+        yield cluster.address
+
+
+def test_a_named_shape_is_written_with_its_hints_and_cap(tmp_path):
+    flags = ("--shape", "dlrm", "--max-rows", 100, "--dtype", "fp16")
+    assert "version 1" in bench("--write-model", tmp_path, *flags).stdout
+    tables = ModelDirectory(tmp_path).newest().schema.tables
+    assert [table.num_embeddings for table in tables[4:9]] == [100, 3, 100, 100, 63]
+    assert sum(table.ids_per_bag for table in tables) == 214
+    assert {(table.embedding_dim, table.dtype) for table in tables} == {(128, "fp16")}
+
+
+def test_the_seed_decides_the_rows(tmp_path):
+    for seed in (1, 1, 2):
+        bench("--write-model", tmp_path, "--tables", 2, "--rows", 9, "--seed", seed)
+    first, again, other = (ModelDirectory(tmp_path).manifest(v).data.extents for v in (1, 2, 3))
+    assert first == again != other
+    assert first["t0"].crc32 != first["t1"].crc32
+
+
+@pytest.mark.parametrize("flags", ["--callers 3", "--direct --dtype fp16 --alpha 1.2"])
+def test_a_closed_loop_reports_json(address, flags):
+    result = json.loads(bench(address, *QUICK, "--batch-size", 64, "--json", *flags.split()).stdout)
+    assert result["errors"] == {}
+    assert result["answered"] >= result["callers"]
+    assert result["samples_per_second"] == pytest.approx(
+        64 * result["answered"] / result["seconds"]
+    )
+    latency = result["latency_ms"]
+    assert 0 < latency["p50"] <= latency["p99"] <= latency["p99.9"] <= latency["max"]
+
+
+def test_an_open_loop_answers_every_seeded_arrival(address):
+    result = bench(address, *QUICK, "--rate", 100, "--seed", 3)
+    assert "answered    19 requests" in result.stdout
+    assert result.stdout.endswith("errors      0\n")
+    assert "0/0.2 s: " in result.stderr
+
+
+def test_a_trace_is_replayed(address, tmp_path):
+    torch.save((torch.arange(12), torch.arange(0, 13, 2)), tmp_path / "trace.pt")
+    torch.save(torch.ones(12), tmp_path / "weights.pt")
+    files = ("--trace", tmp_path / "trace.pt", "--weights", tmp_path / "weights.pt")
+    result = json.loads(bench(address, *QUICK, *files, "--batch-size", 1, "--json").stdout)
+    assert result["answered"] > 0
+    assert result["errors"] == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give either a router's ADDRESS"),
+        ("ADDRESS --write-model DIR", "give either a router's ADDRESS"),
+        ("--write-model DIR --tables 3", "needs --shape, or both --tables and --rows"),
+        ("--write-model DIR --shape dlrm --rows 5", "give --shape or --rows, not both"),
+        ("--write-model DIR --tables 3 --rows 5 --ids-per-bag 1,2", "2 numbers for 3 tables"),
+        ("ADDRESS --ids-per-bag [/red]", "not '[/red]'"),
+        ("ADDRESS --rate 5 --callers 2", "give --callers or --rate, not both"),
+        ("ADDRESS --rate 0", "--rate must be from"),
+        ("ADDRESS --seconds inf", "--seconds must be from"),
+        ("ADDRESS --dtype int8", "replies are fp32 or fp16"),
+        ("ADDRESS --rows 5", "--rows only applies with --write-model"),
+        ("ADDRESS --offsets DIR", "--offsets only applies with --trace"),
+        ("ADDRESS --shape dlrm", "26 features, but the model has 3"),
+    ],
+)
+def test_bad_input_is_refused(address, tmp_path, flags, message):
+    known = {"ADDRESS": address, "DIR": tmp_path}
+    with pytest.raises(InvalidRequest) as raised:
+        bench(*(known.get(word, word) for word in flags.split()))
+    assert message in str(raised.value)
+
+
+def test_requests_that_the_server_refuses_get_one_line(address):
+    command = [sys.executable, "-m", "shardbag", "bench", address, "--batch-size", "70000"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    [line] = ended.stderr.splitlines()
+    assert "70000" in line.replace(",", "")
