@@ -19,10 +19,12 @@ from benchmarks.processes import ROOT, BenchmarkError
 from shardbag.core.errors import Error
 
 # By default glibc hands large blocks back to the kernel and faults them in again, which can
-# triple the cost of a large message. Every process gets these, the caller and the peers too.
+# triple the cost of a large message. These are the values that shardbag's servers choose for
+# themselves. Here every process gets them, the caller and the peers too.
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_ARENA_MAX": "4",
 }
 
 Row = dict[str, Any]

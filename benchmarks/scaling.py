@@ -82,7 +82,7 @@ async def shards(options: argparse.Namespace) -> dict[str, list[Row]]:
                 measured = await alternate(cases, options.rounds, options.seconds)
                 received = [await wire_bytes(case, options.seconds / 2) for case in cases]
         for mode, result, sizes in zip(MODES, map(median, measured), received, strict=True):
-            row = {"sharding": sharding, "shards": count, "mode": mode}
+            row = {"sharding": sharding, "shard count": count, "mode": mode}
             cores = {"cores at 100,000 samples/s": result.cost * per_second / 1e6}
             costs.append(row | {"CPU µs": result.cost} | result.cpu_us | cores)
             total = sum(sizes.values())
@@ -107,7 +107,7 @@ async def mixed(options: argparse.Namespace) -> dict[str, list[Row]]:
                 large = Case("large", system, model, model.requests(options.large), callers=1)
                 await check(Case("small", system, model, small, callers=1))
                 await check(large)
-                neighbours = {
+                neighbours: dict[str, contextlib.AbstractAsyncContextManager[None]] = {
                     "none": contextlib.nullcontext(),
                     "same client": _from_this_client(large),
                     "another process": _from_another_process(system, options.large, seconds),

@@ -41,12 +41,13 @@ async def connect(server: Server, model: Model) -> AsyncIterator[Lookup]:
         open_stream: Any = channel.stream_stream("/peer.Embeddings/Lookup")
 
         async def lookup(request: Arrays) -> NDArray[np.float32]:
-            offsets = np.zeros(len(request.lengths) + 1, np.int64)
+            values = request.values.astype(np.int32)
+            offsets = np.zeros(len(request.lengths) + 1, np.int32)
             np.cumsum(request.lengths, out=offsets[1:])
-            sums = pool(torch.from_numpy(request.values), torch.from_numpy(offsets), None, False)
+            sums = pool(torch.from_numpy(values), torch.from_numpy(offsets), None, False)
             stream = idle.pop() if idle else open_stream()
             reply_size = sums.nbytes.to_bytes(4, "little")
-            await stream.write(b"".join([reply_size, request.values.data, request.lengths.data]))
+            await stream.write(b"".join([reply_size, values.data, request.lengths.data]))
             await stream.read()
             idle.append(stream)
             return sums.numpy()

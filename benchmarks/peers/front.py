@@ -36,7 +36,7 @@ def _message(name: str, *fields: str) -> Any:
 Request = _message("Request", "values", "lengths")
 Reply = _message("Reply", "values")
 
-Pool = Callable[[NDArray[np.int64], NDArray[np.int32]], Awaitable[NDArray[np.float32]]]
+Pool = Callable[[NDArray[np.int32], NDArray[np.int32]], Awaitable[NDArray[np.float32]]]
 
 
 def arguments() -> argparse.Namespace:
@@ -58,7 +58,7 @@ async def listen(port: int, handler: "grpc.RpcMethodHandler[Any, Any]") -> None:
 
 async def serve(port: int, pool: Pool) -> None:
     async def lookup(request: Any, _context: object) -> Any:
-        values = np.frombuffer(request.values, np.int64)
+        values = np.frombuffer(request.values, np.int32)
         lengths = np.frombuffer(request.lengths, np.int32)
         return Reply(values=(await pool(values, lengths)).tobytes())
 
@@ -78,7 +78,8 @@ async def connect(server: Server) -> AsyncIterator[Lookup]:
         )
 
         async def lookup(request: Arrays) -> NDArray[np.float32]:
-            message = Request(values=request.values.tobytes(), lengths=request.lengths.tobytes())
+            values = request.values.astype(np.int32)  # As shardbag does: half the bytes.
+            message = Request(values=values.tobytes(), lengths=request.lengths.tobytes())
             reply = await call(message, timeout=TIMEOUT)
             batch_size = len(request.lengths) // len(request.keys)
             return np.frombuffer(reply.values, np.float32).reshape(batch_size, -1)

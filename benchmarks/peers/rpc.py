@@ -68,7 +68,7 @@ def main() -> None:
             multiprocessing.get_context("spawn").Process(target=_work, args=job).start()
         _join("front", rendezvous)
 
-    async def pool(values: NDArray[np.int64], lengths: NDArray[np.int32]) -> NDArray[np.float32]:
+    async def pool(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[np.float32]:
         features = KeyedJaggedTensor(
             keys, torch.from_numpy(values), lengths=torch.from_numpy(lengths)
         )

@@ -18,7 +18,7 @@ def main() -> None:
     keys = list(model.keys)
 
     # On the event loop: handing each request to a thread would cost more CPU.
-    async def pool(values: NDArray[np.int64], lengths: NDArray[np.int32]) -> NDArray[np.float32]:
+    async def pool(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[np.float32]:
         features = KeyedJaggedTensor(
             keys, torch.from_numpy(values), lengths=torch.from_numpy(lengths)
         )
