@@ -1,0 +1,1 @@
+"""The shard process: it loads its pieces, and pools them for routers and direct clients."""

@@ -1,0 +1,3 @@
+from shardbag.cli.main import main
+
+main()

@@ -1,0 +1,116 @@
+"""`shardbag serve`: a router in this process, and its shards as children."""
+
+import asyncio
+import logging
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardbag.cli.groups import as_arguments
+from shardbag.cli.import_ import ConfigOption, DtypeOption, PoolingOption, run_import
+from shardbag.cli.options import option
+from shardbag.cli.router import make_router
+from shardbag.cli.running import run_server
+from shardbag.cli.server_options import HttpPort, LimitOptions, Port, ServerOptions, ShardOptions
+from shardbag.core.errors import Error
+from shardbag.fanout.peers import targets_of
+from shardbag.process.children import Parent, keep_running
+from shardbag.process.ports import listen
+from shardbag.wire.addresses import Address
+from shardbag_shards.kernels.open import check_installed
+
+if TYPE_CHECKING:
+    from shardbag.router.router import Router
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
+_NAG_SECONDS = 30
+
+
+def serve_command(
+    server: ServerOptions,
+    options: ShardOptions,
+    limits: LimitOptions,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_DIR|CHECKPOINT",
+            envvar="SHARDBAG_MODEL_DIR",
+            help="A model directory, or a checkpoint to import into a temporary one.",
+        ),
+    ],
+    shards: Annotated[
+        int | None,
+        option("shards", "How many shards; by default 1, or the plan's.", min=1, max=256),
+    ] = None,
+    port: Port = 50051,
+    http_port: HttpPort = 8080,
+    config: ConfigOption = None,
+    pooling: PoolingOption = None,
+    dtype: DtypeOption = None,
+    parent_fd: Annotated[int | None, option("parent-fd", "Set by `demo`.", hidden=True)] = None,
+) -> None:
+    """Serve a model from this machine: a router, and its shards on free ports."""
+    from shardbag.checkpoints.formats import is_checkpoint
+    from shardbag.store.directory import ModelDirectory
+    from shardbag.store.plan_file import read_plan
+
+    # Whatever can be refused is refused before a long import, and before any child starts.
+    check_installed(options.device, options.kernel)
+    settings = server.settings(port, http_port)
+    listen(settings.host, port, "--port").close()
+    listen(settings.host, http_port, "--http-port").close()
+    with ExitStack() as cleanup:
+        if needs_import := is_checkpoint(Path(model)):
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardbag-"))
+            checkpoint, model = model, str(Path(scratch, Path(model).resolve().stem))
+            run_import(checkpoint, model, config, pooling, dtype)
+        manifest = ModelDirectory(model).newest()
+        if (config or pooling or dtype) and not needs_import:
+            raise Error(
+                f"{model} is already imported, so --config, --pooling and --dtype do not apply"
+            )
+        if shards is None:
+            shards = read_plan(options.plan, manifest.schema).num_shards if options.plan else 1
+        options.planning(shards).model(manifest)
+        shared = as_arguments(replace(server, drain_delay_seconds=0.0), options)
+        arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
+
+        async def main() -> None:
+            router = make_router(settings, limits.limits())
+            host = _LOOPBACK_OF.get(settings.host, settings.host)
+            addresses: dict[int, str] = {}
+
+            def found(index: int, port: int) -> None:
+                addresses[index] = str(Address(host, port))
+                router.cluster.peers.set_targets(targets_of(addresses.values(), settings.security))
+
+            for index in range(shards):
+                command = [*arguments, f"--index={index}", "--", model]
+                router.server.spawn(keep_running(f"shard {index}", command, partial(found, index)))
+            if parent_fd is not None:
+                router.server.spawn(Parent(parent_fd).attend(router.server))
+            router.server.spawn(_announce(router, settings.security.tls is not None))
+            await router.run()
+
+        run_server("router", server, main)
+
+
+async def _announce(router: "Router", has_tls: bool) -> None:
+    server = router.server
+    while not server.is_ready.is_set():
+        try:
+            await asyncio.wait_for(server.is_ready.wait(), _NAG_SECONDS)
+        except TimeoutError:
+            log.warning("%s", router.cluster.problem())
+    model = router.model()
+    typer.echo(
+        f"Serving version {model.version} of {model.name!r} from {model.plan.num_shards} shard(s): "
+        f"gRPC on {server.address}, HTTP on http{'s' * has_tls}://{server.http_address}"
+    )

@@ -1,0 +1,63 @@
+"""`shardbag shard`."""
+
+from typing import Annotated
+
+import typer
+
+from shardbag.cli.options import option
+from shardbag.cli.running import run_server
+from shardbag.cli.server_options import HttpPort, Port, ServerOptions, ShardOptions
+from shardbag.core.errors import Error
+from shardbag.process.children import Parent
+from shardbag.wire.addresses import Address
+
+
+def shard_command(
+    server: ServerOptions,
+    options: ShardOptions,
+    model_dir: Annotated[
+        str, typer.Argument(envvar="SHARDBAG_MODEL_DIR", help="The model directory.")
+    ],
+    index: Annotated[int, option("index", "Which shard this is, from 0.")],
+    shards: Annotated[int, option("shards", "How many shards there are.", min=1)],
+    port: Port = 50051,
+    http_port: HttpPort = 8080,
+    gpu: Annotated[
+        int | None, option("gpu", "Which visible GPU to use; by default --index, wrapped.", min=0)
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        option(
+            "advertise",
+            "Where direct clients reach this shard, if not where routers do.",
+            metavar="HOST:PORT",
+        ),
+    ] = None,
+    parent_fd: Annotated[int | None, option("parent-fd", "Set by `serve`.", hidden=True)] = None,
+) -> None:
+    """Run one shard. Processes with the same --index are replicas of each other."""
+    parent = None if parent_fd is None else Parent(parent_fd)
+
+    async def main() -> None:
+        from shardbag.store.directory import ModelDirectory
+        from shardbag_shards.shard import Shard
+
+        shard = Shard(
+            ModelDirectory(model_dir),
+            index,
+            options.planning(shards),
+            options.hardware(index if gpu is None else gpu),
+            server.settings(port, http_port),
+            str(Address.parse(advertise)) if advertise else "",
+        )
+        if parent is not None:
+            shard.server.spawn(parent.attend(shard.server))
+        await shard.run()
+
+    try:
+        run_server(f"shard {index}", server, main)
+    except Error as error:
+        if parent is None:
+            raise
+        parent.tell(error=str(error))  # It prints one error, however many shards have it.
+        raise typer.Exit(1) from None

@@ -1,0 +1,59 @@
+"""`shardbag status`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from shardbag.cli.inspect import printable
+from shardbag.cli.options import Address, Connection
+from shardbag.client.sync_client import Client
+from shardbag.core.errors import Unavailable
+from shardbag.core.sizes import format_bytes
+
+_HEADINGS = ["shard", "address", "state", "versions", "rows held", "device", "kernel"]
+
+
+def status_command(
+    connection: Connection,
+    address: Address,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+) -> None:
+    """Show a router's model and shards. Exits with 1 unless every shard has a replica."""
+    with Client(address, timeout=10.0, **connection.client_options()) as client:
+        status = client.status()
+    typer.echo(json.dumps(status, indent=2) if as_json else "\n".join(_describe(status)))
+    if status["problem"]:
+        raise Unavailable(status["problem"])
+
+
+def _describe(status: dict[str, Any]) -> list[str]:
+    lines = []
+    if status["version"]:
+        lines.append(
+            f"Model {status['model_name']!r}, version {status['version']}, "
+            f"on {status['num_shards']} shard(s), plan {status['plan_id']}"
+        )
+    rows = [_HEADINGS, *map(_row, status["replicas"])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += [f"{r['address']}: {r['problem']}" for r in status["replicas"] if r["problem"]]
+    return list(map(printable, lines))
+
+
+def _row(replica: dict[str, Any]) -> list[str]:
+    if (shard := replica["status"]) is None:
+        return ["?", replica["address"], replica["state"], "", "", "", ""]
+    versions = [
+        str(held["version"]) + ("" if held["state"] == "ready" else f" ({held['state']})")
+        for held in shard["versions"]
+    ]
+    return [
+        f"{shard['slot']}/{shard['num_shards']}",
+        replica["address"],
+        replica["state"],
+        ", ".join(versions),
+        format_bytes(sum(held["table_bytes"] for held in shard["versions"])),
+        shard["device"],
+        shard["kernel"],
+    ]

@@ -1,0 +1,56 @@
+"""Calls to whichever of some routers can answer."""
+
+import time
+
+from shardbag.core.model import Model
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Request
+from shardbag.fanout.exchange import RetryBudget, exchange
+from shardbag.fanout.peers import Peers, Target
+from shardbag.v1 import embeddings_pb2, model_pb2, stream_pb2
+from shardbag.wire.channels import ROUTER_STREAM
+from shardbag.wire.connection import ConnectionLost, Outgoing, Received
+from shardbag.wire.lookups import decode_response, encode_request
+from shardbag.wire.models import decode_model
+from shardbag.wire.security import Security
+
+# Behind a load balancer, a new connection to the same address reaches another router.
+_RECONNECTS = 3
+
+
+class Routers:
+    def __init__(self, targets: list[Target], security: Security) -> None:
+        self.peers = Peers(ROUTER_STREAM, security)
+        self.peers.set_targets(targets)
+        self._budget = RetryBudget()
+
+    async def lookup(self, request: Request, deadline: float) -> Pooled:
+        message = encode_request(request)
+        call = Outgoing(stream_pb2.METHOD_LOOKUP, message, deadline, request.request_ids)
+        return decode_response(await self._call(call), request.batch_size)
+
+    async def model(self, name: str | None, version: int | None, seconds: float) -> Model:
+        request = embeddings_pb2.GetModelRequest(model=name, version=version).SerializeToString()
+        call = Outgoing(stream_pb2.METHOD_GET_MODEL, request, time.monotonic() + seconds)
+        return decode_model(model_pb2.Model.FromString((await self._call(call)).response))
+
+    async def cluster(self, seconds: float) -> embeddings_pb2.Cluster:
+        call = Outgoing(stream_pb2.METHOD_GET_CLUSTER, b"", time.monotonic() + seconds)
+        return embeddings_pb2.Cluster.FromString((await self._call(call)).response)
+
+    async def _call(self, call: Outgoing) -> Received:
+        reconnects = 0
+        while True:
+            try:
+                return await exchange(self.peers.usable, call, self._budget)
+            except ConnectionLost:
+                if (reconnects := reconnects + 1) > _RECONNECTS:
+                    raise
+            try:
+                await self.peers.wait_for_any()
+            except ConnectionLost:
+                if reconnects > 1:
+                    raise
+
+    async def close(self) -> None:
+        await self.peers.close()

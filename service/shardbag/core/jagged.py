@@ -1,0 +1,57 @@
+"""Array operations on runs of a flat array, with no Python loop for each element."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T", bound=np.generic)
+Integers = NDArray[np.signedinteger[Any]]
+
+# From this mean length on, slicing each run costs less than building an index of every element.
+_LONG_RUN = 64
+
+
+def offsets_of(lengths: Integers) -> NDArray[np.int64]:
+    """Where each run starts, and where the last one ends: [2, 0, 1] gives [0, 2, 2, 3]."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets[1:] = lengths
+    return np.add.accumulate(offsets, out=offsets)
+
+
+def as_unsigned(values: Integers) -> NDArray[np.unsignedinteger[Any]]:
+    """The same bits, so that one comparison finds both negative and too large numbers."""
+    return values.view(np.uint32 if values.itemsize == 4 else np.uint64)
+
+
+def take_runs(values: NDArray[T], starts: Integers, counts: Integers) -> NDArray[T]:
+    """Join `values[start : start + count]` for each start and count."""
+    ends = counts.cumsum()
+    total = int(ends[-1])
+    if total >= _LONG_RUN * len(counts):
+        runs = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
+        return np.concatenate([values[start:stop] for start, stop in runs])
+    index = (starts - ends + counts).repeat(counts)
+    index += np.arange(total)
+    taken: NDArray[T] = values.take(index)
+    return taken
+
+
+def first_outside(ids: Integers, bounds: Integers, limits: NDArray[np.uint64]) -> int | None:
+    """The position of the first id that is not in `range(limit)`, given a limit for each run.
+
+    Run `i` is `ids[bounds[i] : bounds[i + 1]]`.
+    """
+    if not len(ids):
+        return None
+    unsigned = as_unsigned(ids)
+    if ids.itemsize == 4:
+        limits = np.minimum(limits, 2**31)
+    starts = bounds[:-1]
+    if starts[-1] == len(ids):
+        starts = starts[: starts.searchsorted(len(ids))]
+    # reduceat gives an empty run its neighbour's first id, so this can only raise a false alarm.
+    if not np.count_nonzero(np.maximum.reduceat(unsigned, starts) >= limits[: len(starts)]):
+        return None
+    outside = np.flatnonzero(unsigned >= limits.repeat(np.diff(bounds)))
+    return int(outside[0]) if len(outside) else None

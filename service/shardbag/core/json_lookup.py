@@ -1,0 +1,71 @@
+"""A lookup and its answer as JSON, for the HTTP endpoint and `shardbag lookup`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardbag.core.errors import InvalidRequest
+from shardbag.core.features import make_options, make_request
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Request
+from shardbag.core.schema import first_repeated
+
+_FIELDS = (
+    *("features", "weights", "batch_size"),
+    *("model", "version", "tables", "dtype", "allow_partial", "timeout"),
+)
+_VALUES_PER_CHUNK = 8192
+
+
+def read_fields(text: bytes | bytearray) -> dict[str, Any]:
+    """The request's fields, less those that are null."""
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InvalidRequest('the request must be a JSON object, like {"features": {"a": [[1]]}}')
+    for name in document:
+        if name not in _FIELDS:
+            raise InvalidRequest(f"unknown field {name!r:.80}; the fields are {', '.join(_FIELDS)}")
+    fields = {name: value for name, value in document.items() if value is not None}
+    if not isinstance(fields.setdefault("features", {}), dict) and fields["features"] != []:
+        raise InvalidRequest('features must map names to bags, like {"a": [[1, 2], []]}')
+    return fields
+
+
+def request_from(fields: dict[str, Any], request_id: str) -> Request:
+    get = fields.get
+    options = make_options(
+        get("model"),
+        get("version"),
+        get("tables"),
+        get("dtype", "fp32"),
+        get("allow_partial", False),
+    )
+    return make_request(fields["features"], get("weights"), get("batch_size"), options, request_id)
+
+
+def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
+    """The answer in chunks, since as text it is many times as large."""
+    if not np.isfinite(pooled.values).all():
+        raise InvalidRequest("a sum overflows fp32, and JSON has no infinity; use smaller weights")
+    head = {"keys": pooled.keys, "dims": pooled.dims, "version": pooled.version}
+    return _chunks(head | ({"missing": pooled.missing} if with_missing else {}), pooled)
+
+
+def _chunks(head: dict[str, Any], pooled: Pooled) -> Iterator[str]:
+    yield json.dumps(head)[:-1] + ', "values": ['
+    step = max(1, _VALUES_PER_CHUNK // max(1, pooled.values.shape[1]))
+    for start in range(0, len(pooled.values), step):
+        rows = json.dumps(pooled.values[start : start + step].tolist())[1:-1]
+        yield f", {rows}" if start else rows
+    yield "]}\n"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if (twice := first_repeated(name for name, _ in pairs)) is not None:
+        raise InvalidRequest(f"{twice!r:.200} is given twice")
+    return dict(pairs)

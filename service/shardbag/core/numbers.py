@@ -1,0 +1,105 @@
+"""Callers' numbers as arrays, refusing every conversion that would change an id."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.core.errors import InvalidRequest
+from shardbag.core.jagged import Integers
+
+MAX_TIMEOUT_SECONDS = 3600.0
+
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+
+
+def as_count(value: Any, what: str) -> int:
+    if not _is_int64(value) or value < 0:
+        raise InvalidRequest(f"{what} must be a whole number, 0 or more, not {value!r:.80}")
+    return operator.index(value)
+
+
+def as_timeout(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise InvalidRequest(f"timeout must be a number of seconds above 0, not {seconds!r:.80}")
+    return min(seconds, MAX_TIMEOUT_SECONDS)
+
+
+def as_integers(given: Any, what: str) -> Integers:
+    """A contiguous int32 or int64 vector, which is `given` itself when it is one."""
+    if isinstance(given, list | tuple):
+        return _integers_from_list(given, what)
+    array = _as_vector(given, what)
+    if array.dtype in (_INT64, _INT32):
+        return np.ascontiguousarray(array)
+    if array.dtype == object:
+        return _integers_from_list(array.tolist(), what)
+    # An empty KeyedJaggedTensor has float values, so the dtype counts only when there are some.
+    if len(array) and array.dtype.kind not in "iu":
+        raise InvalidRequest(f"{what} must be 64-bit or 32-bit integers, not {array.dtype}")
+    if len(array) and int(array.max()) >= 2**63:
+        raise InvalidRequest(f"{what}: {array.max()} is not a signed 64-bit integer")
+    return array.astype(np.int64)
+
+
+def as_weights(given: Any, what: str) -> NDArray[np.float32]:
+    """A contiguous float32 vector. What float32 cannot hold becomes infinite."""
+    if isinstance(given, list | tuple) and not set(map(type, given)) <= {float}:
+        given = [_as_float(weight, what) for weight in given]
+    array = _as_vector(given, what)
+    if array.dtype == np.float32:
+        return np.ascontiguousarray(array)
+    if array.dtype.kind not in "fiu":
+        raise InvalidRequest(f"{what} must be numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
+
+
+def _as_vector(given: Any, what: str) -> NDArray[Any]:
+    try:
+        if hasattr(given, "detach"):  # a torch tensor, on any device
+            given = given.detach().cpu()
+            given = (given.float() if given.is_floating_point() else given).numpy()
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidRequest(f"{what} cannot be read as an array: {error}") from None
+    if array.ndim != 1:
+        raise InvalidRequest(f"{what} must be a flat array, but its shape is {list(array.shape)}")
+    return array
+
+
+def _integers_from_list(items: list[Any] | tuple[Any, ...], what: str) -> Integers:
+    # NumPy would quietly turn True into 1, 1.5 into 1 and "7" into 7.
+    if set(map(type, items)) <= {int, np.int64, np.int32}:
+        try:
+            return np.array(items, np.int64)
+        except OverflowError:
+            pass
+    for item in items:
+        if not _is_int64(item):
+            shown = "a huge number" if isinstance(item, int) and abs(item) > 1e99 else repr(item)
+            raise InvalidRequest(f"{what}: {shown:.100} is not a signed 64-bit integer")
+    return np.array([operator.index(item) for item in items], np.int64)
+
+
+def _is_int64(item: Any) -> bool:
+    try:
+        return not _is_bool(item) and -(2**63) <= operator.index(item) < 2**63
+    except TypeError:
+        return False
+
+
+def _is_bool(item: Any) -> bool:
+    return isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith("bool")
+
+
+def _as_float(item: Any, what: str) -> float:
+    try:
+        if hasattr(item, "__float__") and not _is_bool(item) and not isinstance(item, str):
+            return float(item)
+    except OverflowError:
+        return float("inf")
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InvalidRequest(f"{what}: {item!r:.80} is not a number")

@@ -1,0 +1,91 @@
+"""A lookup, whichever way it arrived, and the limits on its size."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shardbag.core.batch import JaggedBatch
+from shardbag.core.errors import InvalidRequest
+
+ReplyDtype = Literal["fp32", "fp16"]
+
+
+class Options(NamedTuple):
+    model: str | None = None
+    version: int | None = None
+    tables: tuple[str, ...] | None = None
+    dtype: ReplyDtype = "fp32"
+    allow_partial: bool = False
+
+
+class Signature(NamedTuple):
+    """What requests must share to take one route, and so to travel as one."""
+
+    keys: tuple[tuple[str, ...], ...]
+    weighted: tuple[bool | None, ...]
+    """None for a part with no ids: on the wire, its no weights look like any other's."""
+    options: Options
+
+
+class Request:
+    """Batches of one batch size, each with weights or without."""
+
+    __slots__ = ("batch_size", "num_ids", "num_keys", "options", "parts", "request_ids")
+
+    def __init__(
+        self,
+        parts: list[JaggedBatch],
+        batch_size: int,
+        options: Options,
+        request_ids: tuple[str, ...] = (),
+    ) -> None:
+        self.parts = parts
+        self.batch_size = batch_size
+        self.options = options
+        self.request_ids = request_ids
+        self.num_keys = self.num_ids = 0
+        for part in parts:
+            if part.batch_size != batch_size:
+                raise InvalidRequest(
+                    f"feature {part.keys[0]!r} has {part.batch_size} samples, "
+                    f"but the request's batch size is {batch_size}"
+                )
+            self.num_keys += len(part.keys)
+            self.num_ids += len(part.values)
+
+    @property
+    def num_bags(self) -> int:
+        return self.num_keys * self.batch_size
+
+    def signature(self) -> Signature:
+        return Signature(
+            tuple([part.keys for part in self.parts]),
+            tuple([part.weights is not None if len(part.values) else None for part in self.parts]),
+            self.options,
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest request that is served. Each field is also a flag of the router."""
+
+    max_request_bytes: int = 64 * 2**20
+    max_reply_bytes: int = 256 * 2**20
+    max_batch_size: int = 65_536
+    max_keys: int = 4_096
+    max_ids: int = 2**24
+
+    def check_sizes(self, batch_size: int, num_keys: int, num_ids: int) -> None:
+        check_limit(batch_size, self.max_batch_size, "samples", "--max-batch-size")
+        check_limit(num_keys, self.max_keys, "keys", "--max-keys")
+        check_limit(num_ids, self.max_ids, "ids", "--max-ids")
+
+    def check_request_bytes(self, count: int) -> None:
+        check_limit(count, self.max_request_bytes, "bytes", "--max-request-bytes")
+
+    def check_reply_bytes(self, count: int) -> None:
+        check_limit(count, self.max_reply_bytes, "bytes in its reply", "--max-reply-bytes")
+
+
+def check_limit(count: int, limit: int, what: str, flag: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"the request has {count} {what}; the limit is {limit} ({flag})")

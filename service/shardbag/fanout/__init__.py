@@ -1,0 +1,1 @@
+"""Replicas, batching, and sending a split request and gathering it."""

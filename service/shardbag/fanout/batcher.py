@@ -1,0 +1,169 @@
+"""Sends concurrent requests as one, with no timer, and holds each to its own deadline."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from shardbag.core.combine import combine, separate
+from shardbag.core.errors import DeadlineExceeded, Error, InvalidRequest, Unavailable
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Request, Signature
+
+# The work budget of a batch. Past it, a message's fixed cost no longer matters.
+MAX_BAGS = 4096
+MAX_IDS = 65_536
+# With this many batches of a signature in flight, requests wait for each other.
+MAX_IN_FLIGHT = 2
+
+Run = Callable[[Request, float], Awaitable[Pooled]]
+
+
+class _Waiter:
+    __slots__ = ("answer", "deadline", "flight", "request")
+
+    def __init__(self, request: Request, deadline: float, answer: asyncio.Future[Pooled]) -> None:
+        self.request, self.deadline, self.answer = request, deadline, answer
+        self.flight: _Flight | None = None
+
+    def settle(self, outcome: Pooled | Exception) -> None:
+        if self.answer.done():
+            return
+        if isinstance(outcome, Pooled):
+            self.answer.set_result(outcome)
+        else:
+            self.answer.set_exception(outcome)
+
+    def expire(self, seconds: float) -> None:
+        self.settle(DeadlineExceeded(f"no answer came within {max(seconds, 0):.3g} s"))
+
+
+class _Flight:
+    """A batch on its way. It is cancelled once nobody waits for it."""
+
+    __slots__ = ("task", "waiting")
+
+    def __init__(self, task: asyncio.Task[None], waiting: int) -> None:
+        self.task, self.waiting = task, waiting
+
+
+class _Lane:
+    """The requests of one signature."""
+
+    __slots__ = ("bags", "ids", "in_flight", "is_scheduled", "queue", "signature")
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.queue: dict[_Waiter, None] = {}
+        self.bags = self.ids = self.in_flight = 0
+        self.is_scheduled = False
+
+
+class Batcher:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._lanes: dict[Signature, _Lane] = {}
+        self._waiters: set[_Waiter] = set()
+
+    def close(self, why: Error) -> None:
+        for waiter in self._waiters:
+            waiter.settle(_copy(why))
+
+    async def lookup(self, request: Request, deadline: float) -> Pooled:
+        loop = asyncio.get_running_loop()
+        waiter = _Waiter(request, deadline, loop.create_future())
+        seconds = deadline - time.monotonic()
+        timer = loop.call_later(seconds, waiter.expire, seconds)
+        bags, lane = request.num_bags, None
+        if 0 < bags <= MAX_BAGS // 2 and request.num_ids <= MAX_IDS // 2:
+            lane = self._join_lane(waiter, bags, loop)
+        else:
+            self._launch([waiter], None)
+        self._waiters.add(waiter)
+        try:
+            return await waiter.answer
+        finally:
+            self._waiters.remove(waiter)
+            timer.cancel()
+            if (flight := waiter.flight) is not None:
+                waiter.flight = None
+                flight.waiting -= 1
+                if not flight.waiting:
+                    flight.task.cancel()
+            elif lane is not None:
+                lane.queue.pop(waiter, None)
+            del waiter  # A failure's traceback leads here, and would keep the request in a cycle.
+
+    def _join_lane(self, waiter: _Waiter, bags: int, loop: asyncio.AbstractEventLoop) -> _Lane:
+        signature, ids = waiter.request.signature(), waiter.request.num_ids
+        if (lane := self._lanes.get(signature)) is None:
+            lane = self._lanes[signature] = _Lane(signature)
+        if lane.bags + bags > MAX_BAGS or lane.ids + ids > MAX_IDS:
+            self._send_queue(lane)  # A full batch gains nothing by waiting.
+        lane.queue[waiter] = None
+        lane.bags += bags
+        lane.ids += ids
+        if not lane.is_scheduled and lane.in_flight < MAX_IN_FLIGHT:
+            # Callers that were woken together all get to join before the loop comes round.
+            lane.is_scheduled = True
+            loop.call_soon(self._flush, lane)
+        return lane
+
+    def _flush(self, lane: _Lane) -> None:
+        lane.is_scheduled = False
+        if lane.in_flight < MAX_IN_FLIGHT:
+            self._send_queue(lane)
+        if not lane.in_flight:
+            del self._lanes[lane.signature]
+
+    def _send_queue(self, lane: _Lane) -> None:
+        waiters, lane.queue, lane.bags, lane.ids = list(lane.queue), {}, 0, 0
+        if waiters:
+            self._launch(waiters, lane)
+
+    def _launch(self, waiters: list[_Waiter], lane: _Lane | None) -> None:
+        flight = _Flight(asyncio.create_task(self._fly(waiters)), len(waiters))
+        for waiter in waiters:
+            waiter.flight = flight
+        if lane is not None:
+            lane.in_flight += 1
+            flight.task.add_done_callback(lambda _: self._landed(lane))
+
+    def _landed(self, lane: _Lane) -> None:
+        lane.in_flight -= 1
+        if not lane.is_scheduled:
+            self._flush(lane)
+
+    async def _fly(self, waiters: list[_Waiter]) -> None:
+        if len(waiters) == 1:
+            await self._fly_alone(waiters[0])
+            return
+        requests = [waiter.request for waiter in waiters]
+        try:
+            pooled = await self._run(combine(requests), max([each.deadline for each in waiters]))
+        except (InvalidRequest, Unavailable):
+            pass
+        except Exception as error:
+            for waiter in waiters:
+                waiter.settle(_copy(error))
+            return
+        else:
+            if not pooled.missing:
+                for waiter, answer in zip(waiters, separate(pooled, requests), strict=True):
+                    waiter.settle(answer)
+                return
+        # A bad id, or a lost shard, may concern only some of them. Alone, each gets what it
+        # would have got without neighbours, down to the sample numbers in its error.
+        await asyncio.gather(*map(self._fly_alone, waiters))
+
+    async def _fly_alone(self, waiter: _Waiter) -> None:
+        if waiter.answer.done():
+            return
+        try:
+            waiter.settle(await self._run(waiter.request, waiter.deadline))
+        except Exception as error:
+            waiter.settle(_copy(error))
+
+
+def _copy(error: Exception) -> Exception:
+    """Each caller gets an error of its own, without the frames that hold the batch's arrays."""
+    return type(error)(*error.args) if isinstance(error, Error) else error

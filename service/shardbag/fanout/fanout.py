@@ -1,0 +1,144 @@
+"""A lookup across shards: split, send to all at once, merge."""
+
+import asyncio
+import time
+from itertools import groupby
+
+import numpy as np
+
+from shardbag.core.errors import DeadlineExceeded, NotFound, Unavailable
+from shardbag.core.merge import Floats, merge, outputs_touched
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Limits, Request
+from shardbag.core.route import Route
+from shardbag.core.split import Work, split
+from shardbag.fanout.cluster import Cluster
+from shardbag.fanout.exchange import Exchange, RetryBudget
+from shardbag.fanout.view import View
+from shardbag.v1.stream_pb2 import METHOD_POOL
+from shardbag.wire.connection import Outgoing
+from shardbag.wire.pools import decode_blocks, encode_pool_request
+
+# Splitting or merging more than this would hold up the event loop for milliseconds.
+_THREAD_FROM_BYTES = 8 * 2**20
+
+
+class Observer:
+    """Hears how lookups go. The router turns this into metrics."""
+
+    def shard_answered(self, slot: int, seconds: float) -> None: ...
+    def retried(self, reason: str) -> None: ...
+    def merged(self, request: Request, split: float, shards: float, merge: float) -> None: ...
+
+
+class _SlotLost(Exception):
+    def __init__(self, slot: int, why: Unavailable) -> None:
+        self.slot, self.why = slot, why
+
+
+class Fanout:
+    def __init__(self, cluster: Cluster, limits: Limits, observer: Observer | None = None) -> None:
+        self._cluster, self.limits = cluster, limits
+        self._observer = observer or Observer()
+        self._budget = RetryBudget(self._observer.retried)
+
+    def reply_bytes(self, request: Request) -> int:
+        """The size of the answer. Refuses a request that is past a limit or has wrong keys."""
+        self.limits.check_sizes(request.batch_size, request.num_keys, request.num_ids)
+        if not request.parts:
+            return 0
+        route = self._cluster.view_for(request.options).route(request.signature())
+        self.limits.check_reply_bytes(size := request.batch_size * route.sample_bytes)
+        return size
+
+    async def lookup(self, request: Request, deadline: float) -> Pooled:
+        self.limits.check_sizes(request.batch_size, request.num_keys, request.num_ids)
+        if not request.parts and self._cluster.current is None:
+            return _dense_before_any_model(request)
+        lost: dict[int, Unavailable] = {}
+        view = self._cluster.view_for(request.options)
+        while True:
+            try:
+                return await self._attempt(view, lost, request, deadline)
+            except _SlotLost as loss:
+                lost[loss.slot] = loss.why
+            # Another shard may hold a copy of the tables, or another plan may have taken over.
+            # The whole lookup starts again, so that its answer comes from a single version.
+            if (newer := self._cluster.view_for(request.options)) is not view:
+                view, lost = newer, {}
+
+    async def _attempt(
+        self, view: View, lost: dict[int, Unavailable], request: Request, deadline: float
+    ) -> Pooled:
+        started = time.monotonic()
+        if started >= deadline:
+            raise DeadlineExceeded("the deadline passed before the lookup began")
+        live = view.live.difference(lost) if lost else view.live
+        route = view.next_route(request.signature(), live)
+        self.limits.check_reply_bytes(reply_bytes := request.batch_size * route.sample_bytes)
+        is_large = reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
+
+        work = await asyncio.to_thread(split, route, request) if is_large else split(route, request)
+        missing: list[str] = []
+        if len(live) < len(view.slots):
+            missing = self._missing(view, route, request, work, live, lost)
+            work = [item for item in work if item.leg.shard in live]
+        sent = time.monotonic()
+        blocks = await self._gather(view, work, request, deadline)
+        gathered = time.monotonic()
+        if is_large:
+            values = await asyncio.to_thread(merge, route, request, blocks, missing)
+        else:
+            values = merge(route, request, blocks, missing)
+
+        self._observer.merged(request, sent - started, gathered - sent, time.monotonic() - gathered)
+        return Pooled(route.keys[:], route.dims[:], values, view.model.version, missing)
+
+    def _missing(
+        self,
+        view: View,
+        route: Route,
+        request: Request,
+        work: list[Work],
+        live: frozenset[int],
+        lost: dict[int, Unavailable],
+    ) -> list[str]:
+        """The outputs that need a lost shard. Unless the caller allows that, it is an error."""
+        stranded = [item for item in work if item.leg.shard not in live]
+        if stranded and not request.options.allow_partial:
+            slot = stranded[0].leg.shard
+            cause = f" ({lost[slot]})" if slot in lost else ""
+            needed = f"output {outputs_touched(stranded[0])[0]!r} needs it"
+            raise Unavailable(f"{self._cluster.describe_loss(view, slot)}{cause}, and {needed}")
+        affected = {name for item in stranded for name in outputs_touched(item)}
+        return [name for name in route.keys if name in affected]
+
+    async def _gather(
+        self, view: View, work: list[Work], request: Request, deadline: float
+    ) -> list[tuple[Work, Floats]]:
+        calls = []
+        try:
+            for slot, group in groupby(work, lambda item: item.leg.shard):
+                items = list(group)
+                message = encode_pool_request(view.model, slot, items)
+                call = Outgoing(METHOD_POOL, message, deadline, request.request_ids)
+                calls.append((slot, items, Exchange(view.slots[slot].copy, call, self._budget)))
+            blocks = []
+            for slot, items, exchange in calls:
+                try:
+                    received = await exchange.answer
+                except Unavailable as error:
+                    raise _SlotLost(slot, error) from None
+                self._observer.shard_answered(slot, exchange.seconds)
+                blocks += decode_blocks(items, received.data)
+            return blocks
+        finally:
+            for _, _, exchange in calls:
+                exchange.cancel()
+
+
+def _dense_before_any_model(request: Request) -> Pooled:
+    if request.options.version is not None:
+        raise NotFound(f"version {request.options.version} is not held; no version is yet")
+    dtype = np.float16 if request.options.dtype == "fp16" else np.float32
+    return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [])

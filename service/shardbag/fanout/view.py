@@ -1,0 +1,44 @@
+"""One version under one plan, with the replicas that hold each of its slots."""
+
+from functools import lru_cache, partial
+
+from shardbag.core.model import Model
+from shardbag.core.request import Signature
+from shardbag.core.route import Route
+from shardbag.wire.connection import Connection
+
+_CACHED_ROUTES = 256
+
+
+class View:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.key = model.version_uid, model.plan.id
+        self.slots: list[list[Connection]] = [[] for _ in range(model.plan.num_shards)]
+        self.live: frozenset[int] = frozenset()
+        """The slots that have a replica."""
+        self._route = lru_cache(_CACHED_ROUTES)(partial(Route, model.schema, model.plan))
+        self._turn = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.live) == len(self.slots)
+
+    def seat(self, holders: list[tuple[int, Connection]]) -> None:
+        for slot, replicas in enumerate(self.slots):
+            # In place, so that calls under way can fail over to a replica that has just arrived.
+            replicas[:] = [connection for held, connection in holders if held == slot]
+        self.live = frozenset(slot for slot, replicas in enumerate(self.slots) if replicas)
+
+    def route(self, signature: Signature, live: frozenset[int] | None = None) -> Route:
+        return self._route(signature, self.live if live is None else live, 0)
+
+    def next_route(self, signature: Signature, live: frozenset[int]) -> Route:
+        """As `route`, but lookups that any shard could answer go to each in turn."""
+        route = self._route(signature, live, 0)
+        if not route.takes_turns:
+            return route
+        responsive = frozenset(s for s in live if not all(c.is_stalled for c in self.slots[s]))
+        live = responsive or live
+        self._turn += 1
+        return self._route(signature, live, self._turn % max(len(live), 1))

@@ -1,0 +1,1 @@
+"""What the router and the shard share as processes: ports, probes, signals and logs."""

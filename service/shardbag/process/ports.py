@@ -1,0 +1,19 @@
+"""Listening sockets, with an error that names the flag to change."""
+
+import os
+import socket
+
+from shardbag.core.errors import Error
+from shardbag.wire.addresses import Address
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "the host is not known"
+        raise Error(
+            f"cannot listen on {Address(host, port)}: {cause}; choose another {flag} or --host"
+        ) from None

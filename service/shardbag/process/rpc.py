@@ -1,0 +1,142 @@
+"""The gRPC side of a server: its streams, the token check, health and reflection."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardbag.core.errors import Error, Unauthenticated
+from shardbag.core.gate import Ticket
+from shardbag.process.ports import listen
+from shardbag.process.settings import Settings
+from shardbag.v1.embeddings_pb2 import LookupResponse
+from shardbag.wire.addresses import Address
+from shardbag.wire.channels import server_options
+from shardbag.wire.frames import with_field
+from shardbag.wire.responder import Context, Handler, Incoming, Responder, deadline_after
+from shardbag.wire.security import Security
+from shardbag.wire.status import message_of, status_of
+
+_SERVING = health_pb2.HealthCheckResponse.SERVING
+_NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
+
+
+class RpcServer:
+    """Serves `handler` on the stream at `stream_path`, and as the unary methods in `unary`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        stream_path: str,
+        unary: Mapping[str, int],
+        handler: Handler,
+        max_request_bytes: int,
+    ) -> None:
+        self._handler, self._max_request_bytes = handler, max_request_bytes
+        self._responders: set[Responder] = set()
+        self._is_draining = False
+        guards = [] if settings.security.token is None else [_TokenCheck(settings.security)]
+        self._server = grpc.aio.server(
+            interceptors=guards, options=server_options(max_request_bytes)
+        )
+
+        _, self._service, stream_name = stream_path.split("/")
+        methods: dict[str, Any] = {stream_name: grpc.stream_stream_rpc_method_handler(self._stream)}
+        for name, method in unary.items():
+            methods[name] = grpc.unary_unary_rpc_method_handler(self._unary(method))
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(self._service, methods)]
+        )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = [self._service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+        self.port = self._bind(settings)
+
+    def _bind(self, settings: Settings) -> int:
+        listen(settings.host, settings.port, "--port").close()  # gRPC would not say what is wrong.
+        address = str(Address(settings.host, settings.port))
+        try:
+            if (credentials := settings.security.server_credentials()) is None:
+                return self._server.add_insecure_port(address)
+            return self._server.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise Error(f"cannot listen on {address}; choose another --port or --host") from None
+
+    async def start(self) -> None:
+        await self.set_ready(False)
+        await self._server.start()
+
+    async def set_ready(self, is_ready: bool) -> None:
+        for service in ("", self._service):
+            await self._health.set(service, _SERVING if is_ready else _NOT_SERVING)
+
+    def announce_change(self) -> None:
+        for responder in self._responders:
+            responder.announce_change()
+
+    async def drain(self, seconds: float) -> None:
+        """Tell the streams, refuse new calls, and wait for the rest."""
+        self._is_draining = True
+        for responder in self._responders:
+            responder.announce_drain()
+        await self._server.stop(seconds)
+
+    async def _stream(self, _requests: object, context: Context) -> None:
+        responder = Responder(context, self._handler, self._max_request_bytes)
+        if self._is_draining:
+            responder.announce_drain()
+        self._responders.add(responder)
+        try:
+            await responder.run()
+        except Error as error:
+            await _abort(context, error)
+        finally:
+            self._responders.remove(responder)
+
+    def _unary(self, method: int) -> Callable[[bytes, Context], Awaitable[bytes]]:
+        async def answer(request: bytes, context: Context) -> bytes:
+            ticket, remaining = Ticket(), context.time_remaining()
+            # Runs once the reply has gone out, so that one that is not read still counts.
+            context.add_done_callback(lambda _: ticket.give_back())  # type: ignore[arg-type]
+            deadline = deadline_after(None if remaining is None else max(remaining, 1e-6))
+            given = _header(context.invocation_metadata(), "x-request-id")
+            incoming = Incoming(method, request, deadline, [given] if given else [], ticket)
+            try:
+                response, data = await self._handler(incoming)
+            except Exception as error:
+                await _abort(context, error)
+            return (
+                with_field(LookupResponse.VALUES_FIELD_NUMBER, data, response) if data else response
+            )
+
+        return answer
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        try:
+            if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                metadata = handler_call_details.invocation_metadata
+                self._security.check_token(_header(metadata, "authorization"))
+        except Unauthenticated as error:
+            refusal = error
+
+            async def refuse(_requests: object, context: Context) -> None:
+                await _abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
+def _header(metadata: Any, name: str) -> str | None:
+    return next((value for key, value in metadata or () if key == name), None)
+
+
+async def _abort(context: Context, error: Exception) -> None:
+    await context.abort(status_of(error).grpc, message_of(error))

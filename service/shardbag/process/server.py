@@ -1,0 +1,106 @@
+"""The life of a router or shard process: listen, become ready, and drain on a signal."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
+
+from shardbag.core.gate import Gate
+from shardbag.process.http import HttpServer, make_app
+from shardbag.process.ledger import Ledger
+from shardbag.process.ports import listen
+from shardbag.process.rpc import RpcServer
+from shardbag.process.settings import Settings
+from shardbag.wire.addresses import Address
+from shardbag.wire.responder import Handler
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    """Make it on the event loop. Both ports are bound at once, and served from `run` on."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        *,
+        metric_prefix: str,
+        stream_path: str,
+        unary: Mapping[str, int],
+        handler: Handler,
+        max_request_bytes: int,
+        why_unready: Callable[[], str],
+    ) -> None:
+        self._settings, self._why_unready = settings, why_unready
+        self.is_ready = asyncio.Event()
+        self.is_stopping = False
+        self._stop = asyncio.Event()
+        self._failure: BaseException | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="shardbag", registry=self.registry)
+        ready = Gauge(f"{metric_prefix}_ready", "1 while /readyz is 200.", registry=self.registry)
+        ready.set_function(lambda: not self._unready())
+        self.gate = Gate(name, settings.max_queued_requests, settings.max_queued_bytes)
+        self.ledger = Ledger(metric_prefix, self.registry, self.gate, settings.slow_seconds)
+
+        self.app = make_app(self.registry, self._unready)
+        self._listener = listen(settings.host, settings.http_port, "--http-port")
+        self.http_address = Address(settings.host, self._listener.getsockname()[1])
+        self.rpc = RpcServer(settings, stream_path, unary, handler, max_request_bytes)
+        self.address = Address(settings.host, self.rpc.port)
+
+    def stop(self, failure: BaseException | None = None) -> None:
+        """Drain and end. With a failure, `run` then raises it."""
+        if not self.is_stopping:
+            self.is_stopping, self._failure = True, failure
+            self._stop.set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run something for as long as the server does. Its failure stops the server."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        await self.rpc.start()
+        http = HttpServer(self.app, self._listener, self._settings.security)
+        log.info("listening: gRPC on %s, HTTP on %s", self.address, self.http_address)
+        self.spawn(self._report_ready())
+        await self._stop.wait()
+
+        await self.rpc.set_ready(False)
+        if self._failure is None:
+            log.info("draining")
+            await asyncio.sleep(self._settings.drain_delay_seconds)
+        await self.rpc.drain(self._settings.drain_seconds)
+        await http.stop()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._failure is not None:
+            raise self._failure
+
+    def _unready(self) -> str:
+        if self.is_stopping:
+            return "shutting down"
+        return "" if self.is_ready.is_set() else self._why_unready() or "starting"
+
+    async def _report_ready(self) -> None:
+        await self.is_ready.wait()
+        await self.rpc.set_ready(not self.is_stopping)
+        log.info("ready")
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            self.stop(task.exception())

@@ -1,0 +1,19 @@
+"""How a server process listens, and how much it takes on."""
+
+from dataclasses import dataclass, field
+
+from shardbag.core.gate import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from shardbag.wire.security import Security
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 0
+    http_port: int = 0
+    security: Security = field(default_factory=Security)
+    max_queued_requests: int = DEFAULT_MAX_REQUESTS
+    max_queued_bytes: int = DEFAULT_MAX_BYTES
+    drain_delay_seconds: float = 0.0
+    drain_seconds: float = 20.0
+    slow_seconds: float = 1.0

@@ -1,0 +1,1 @@
+"""The router process: gRPC and HTTP fronts over fanout/."""

@@ -1,0 +1,119 @@
+"""The router's own metrics. Labels come from the model, never from a request."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shardbag.core.jagged import Integers
+from shardbag.core.request import Request
+from shardbag.fanout.cluster import Cluster
+from shardbag.fanout.fanout import Observer
+from shardbag.process.ledger import SECONDS_BUCKETS, SIZE_BUCKETS
+
+_BAGS_BEFORE_COUNTING = 8192
+
+
+class RouterMetrics(Observer, Collector):
+    def __init__(self, registry: CollectorRegistry, cluster: Cluster) -> None:
+        def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"shardbag_{name}", text, labels, buckets=buckets, registry=registry)
+
+        stages = histogram("stage_seconds", "Time in each stage.", SECONDS_BUCKETS, "stage")
+        self._decode, self._split, self._shards, self._merge = (
+            stages.labels(stage) for stage in ("decode", "split", "shards", "merge")
+        )
+        self._calls = histogram(
+            "call_seconds", "Round trips to each shard, retries included.", SECONDS_BUCKETS, "shard"
+        )
+        self._calls_by_slot: dict[int, Histogram] = {}
+        self._samples = histogram("batch_samples", "Samples in each batch.", SIZE_BUCKETS)
+        self._requests = histogram("batch_requests", "Lookups in each batch.", SIZE_BUCKETS)
+        self._retries = Counter(
+            "shardbag_retries", "Calls sent to a second replica.", ["reason"], registry=registry
+        )
+        for reason in ("failover", "refused", "stalled", "hedge"):
+            self._retries.labels(reason)
+        self._cluster = cluster
+        self._features = _FeatureCounts()
+        registry.register(self)
+
+    def decoded(self, seconds: float) -> None:
+        self._decode.observe(seconds)
+
+    def shard_answered(self, slot: int, seconds: float) -> None:
+        if slot not in self._calls_by_slot:
+            self._calls_by_slot[slot] = self._calls.labels(slot)
+        self._calls_by_slot[slot].observe(seconds)
+
+    def retried(self, reason: str) -> None:
+        self._retries.labels(reason).inc()
+
+    def merged(self, request: Request, split: float, shards: float, merge: float) -> None:
+        self._split.observe(split)
+        self._shards.observe(shards)
+        self._merge.observe(merge)
+        self._samples.observe(request.batch_size)
+        self._requests.observe(len(request.request_ids))
+        self._features.add(request)
+
+    def collect(self) -> Iterator[Metric]:
+        if (view := self._cluster.current) is None:
+            return
+        model = view.model
+        version = GaugeMetricFamily("shardbag_model_version", "Served now.", labels=["model"])
+        version.add_metric([model.name], model.version)
+        replicas = GaugeMetricFamily(
+            "shardbag_replicas", "Responsive replicas of each shard.", labels=["shard"]
+        )
+        for slot, connections in enumerate(view.slots):
+            replicas.add_metric([str(slot)], sum(not each.is_stalled for each in connections))
+        held: Tally[tuple[str, str]] = Tally()
+        for piece in model.pieces:
+            row_bytes = model.schema.by_name[piece.table].row_bytes
+            held[piece.table, str(piece.shard)] += piece.rows * row_bytes
+        planned = GaugeMetricFamily(
+            "shardbag_table_bytes", "Each table's bytes on each shard.", labels=["table", "shard"]
+        )
+        for labels, size in held.items():
+            planned.add_metric(labels, size)
+        yield from (version, replicas, planned)
+        yield from self._features.collect(list(model.schema.tables_of))
+
+
+class _FeatureCounts:
+    """Ids, bags and empty bags by feature. Small requests are counted many at a time."""
+
+    def __init__(self) -> None:
+        self._uncounted: dict[tuple[str, ...], list[Integers]] = {}
+        self._uncounted_bags = 0
+        self._totals: dict[str, NDArray[np.int64]] = {}
+
+    def add(self, request: Request) -> None:
+        for batch in request.parts if request.batch_size else ():
+            self._uncounted.setdefault(batch.keys, []).append(batch.lengths)
+        self._uncounted_bags += request.num_bags
+        if self._uncounted_bags > _BAGS_BEFORE_COUNTING:
+            self._count()
+
+    def _count(self) -> None:
+        for keys, arrays in self._uncounted.items():
+            lengths = np.concatenate([array.reshape(len(keys), -1) for array in arrays], axis=1)
+            bags = np.full(len(keys), lengths.shape[1])
+            counts = np.stack([lengths.sum(axis=1), bags, (lengths == 0).sum(axis=1)], axis=1)
+            for key, row in zip(keys, counts, strict=True):
+                self._totals[key] = self._totals.get(key, 0) + row
+        self._uncounted, self._uncounted_bags = {}, 0
+
+    def collect(self, features: list[str]) -> Iterator[Metric]:
+        self._count()
+        for column, name in enumerate(("ids", "bags", "empty_bags")):
+            text = f"The {name.replace('_', ' ')} of each feature, in lookups that were answered."
+            counter = CounterMetricFamily(f"shardbag_feature_{name}", text, labels=["feature"])
+            for feature in features:
+                counter.add_metric([feature], int(self._totals.get(feature, (0, 0, 0))[column]))
+            yield counter

@@ -1,0 +1,116 @@
+"""The router: admits each lookup, and hands it to the batcher and on to the shards."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable
+
+from shardbag.core.errors import InvalidRequest, Unavailable
+from shardbag.core.gate import Ticket
+from shardbag.core.model import Model
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Limits, Options, Request
+from shardbag.fanout.batcher import Batcher
+from shardbag.fanout.cluster import Cluster
+from shardbag.fanout.fanout import Fanout
+from shardbag.fanout.report import describe_cluster
+from shardbag.process.server import Server
+from shardbag.process.settings import Settings
+from shardbag.router.metrics import RouterMetrics
+from shardbag.v1 import embeddings_pb2, stream_pb2
+from shardbag.wire.channels import ROUTER_STREAM
+from shardbag.wire.frames import parse
+from shardbag.wire.lookups import decode_request, encode_response
+from shardbag.wire.models import encode_model
+from shardbag.wire.outbox import Answer
+from shardbag.wire.responder import Incoming
+
+_UNARY = {
+    "Lookup": stream_pb2.METHOD_LOOKUP,
+    "GetModel": stream_pb2.METHOD_GET_MODEL,
+    "GetCluster": stream_pb2.METHOD_GET_CLUSTER,
+}
+
+
+class Router:
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        self.limits = limits
+        self.cluster = Cluster(settings.security, self._cluster_changed)
+        self.server = Server(
+            "the router",
+            settings,
+            metric_prefix="shardbag",
+            stream_path=ROUTER_STREAM,
+            unary=_UNARY,
+            handler=self._handle,
+            max_request_bytes=limits.max_request_bytes,
+            why_unready=self.cluster.problem,
+        )
+        self._metrics = RouterMetrics(self.server.registry, self.cluster)
+        self._fanout = Fanout(self.cluster, limits, self._metrics)
+        self._batcher = Batcher(self._fanout.lookup)
+        self._id_prefix, self._counter = secrets.token_hex(4), itertools.count(1)
+
+    async def run(self) -> None:
+        try:
+            await self.server.run()
+        finally:
+            await self.cluster.peers.close()
+
+    def new_request_id(self) -> str:
+        return f"{self._id_prefix}-{next(self._counter)}"
+
+    def model(self, name: str | None = None, version: int | None = None) -> Model:
+        return self.cluster.view_for(Options(name, version)).model
+
+    def describe(self) -> embeddings_pb2.Cluster:
+        return describe_cluster(self.cluster, self.limits)
+
+    async def lookup(
+        self,
+        decode: Callable[[], Request],
+        size: int,
+        deadline: float,
+        request_ids: tuple[str, ...],
+        ticket: Ticket,
+    ) -> Pooled:
+        """Run one request of `size` bytes, whichever front it came through."""
+        started, gate, ledger = time.monotonic(), self.server.gate, self.server.ledger
+        try:
+            gate.check(size)  # Before any work, so that refusing stays cheap.
+            request = decode()
+            ticket.take(gate, size + self._fanout.reply_bytes(request))
+            self._metrics.decoded(time.monotonic() - started)
+            pooled = await self._batcher.lookup(request, deadline)
+        except BaseException as error:
+            # After these two, a client sends each lookup of its batch again, alone.
+            is_resent = isinstance(error, InvalidRequest | Unavailable)
+            ledger.failed(started, request_ids, error, 1 if is_resent else len(request_ids))
+            raise
+        ledger.succeeded(started, request_ids, len(request_ids))
+        return pooled
+
+    async def _handle(self, call: Incoming) -> Answer:
+        if call.method == stream_pb2.METHOD_LOOKUP:
+            ids = tuple(call.request_ids) or (self.new_request_id(),)
+            pooled = await self.lookup(
+                lambda: decode_request(call.request, self.limits, ids),
+                len(call.request),
+                call.deadline,
+                ids,
+                call.ticket,
+            )
+            return encode_response(pooled)
+        if call.method == stream_pb2.METHOD_GET_MODEL:
+            wanted = parse(embeddings_pb2.GetModelRequest, call.request)
+            version = wanted.version if wanted.HasField("version") else None
+            return Answer(
+                encode_model(self.model(wanted.model or None, version)).SerializeToString()
+            )
+        if call.method == stream_pb2.METHOD_GET_CLUSTER:
+            return Answer(self.describe().SerializeToString())
+        raise InvalidRequest(f"a router has no method {call.method}")
+
+    def _cluster_changed(self) -> None:
+        if self.cluster.current is not None:
+            self.server.is_ready.set()

@@ -1,0 +1,134 @@
+from shardbag.v1 import model_pb2 as _model_pb2
+from shardbag.v1 import stream_pb2 as _stream_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class IdType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ID_TYPE_INT64: _ClassVar[IdType]
+    ID_TYPE_INT32: _ClassVar[IdType]
+ID_TYPE_INT64: IdType
+ID_TYPE_INT32: IdType
+
+class KeyedJaggedTensor(_message.Message):
+    __slots__ = ("keys", "lengths", "values", "weights", "batch_size_per_key", "id_type")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_PER_KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_TYPE_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    lengths: bytes
+    values: bytes
+    weights: bytes
+    batch_size_per_key: _containers.RepeatedScalarFieldContainer[int]
+    id_type: IdType
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., batch_size_per_key: _Optional[_Iterable[int]] = ..., id_type: _Optional[_Union[IdType, str]] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial")
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    batch_size: int
+    features: _containers.RepeatedCompositeFieldContainer[KeyedJaggedTensor]
+    model: str
+    version: int
+    tables: TableNames
+    value_type: _model_pb2.ValueType
+    allow_partial: bool
+    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ...) -> None: ...
+
+class TableNames(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    dims: _containers.RepeatedScalarFieldContainer[int]
+    batch_size: int
+    version: int
+    values: bytes
+    value_type: _model_pb2.ValueType
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class GetModelRequest(_message.Message):
+    __slots__ = ("model", "version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class GetClusterRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Cluster(_message.Message):
+    __slots__ = ("version_uid", "plan_id", "version", "model_name", "num_shards", "problem", "replicas", "limits")
+    VERSION_UID_FIELD_NUMBER: _ClassVar[int]
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    version_uid: str
+    plan_id: str
+    version: int
+    model_name: str
+    num_shards: int
+    problem: str
+    replicas: _containers.RepeatedCompositeFieldContainer[Replica]
+    limits: Limits
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., version: _Optional[int] = ..., model_name: _Optional[str] = ..., num_shards: _Optional[int] = ..., problem: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+
+class Replica(_message.Message):
+    __slots__ = ("address", "server_name", "state", "problem", "status")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    server_name: str
+    state: str
+    problem: str
+    status: _model_pb2.ShardStatus
+    def __init__(self, address: _Optional[str] = ..., server_name: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., status: _Optional[_Union[_model_pb2.ShardStatus, _Mapping]] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_batch_size", "max_keys", "max_ids")
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_KEYS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IDS_FIELD_NUMBER: _ClassVar[int]
+    max_request_bytes: int
+    max_reply_bytes: int
+    max_batch_size: int
+    max_keys: int
+    max_ids: int
+    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_keys: _Optional[int] = ..., max_ids: _Optional[int] = ...) -> None: ...

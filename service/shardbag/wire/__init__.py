@@ -1,0 +1,1 @@
+"""Arrays to and from messages, channel options, and the multiplexed stream."""

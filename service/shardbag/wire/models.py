@@ -1,0 +1,83 @@
+"""A model's description, to and from its message."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from google.protobuf.message import Message
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.model import Model
+from shardbag.core.plan import Piece, Plan
+from shardbag.core.schema import Schema, Table
+from shardbag.v1 import model_pb2 as pb
+
+UNDERSTOOD: frozenset[str] = frozenset()
+"""The entries of a version's `requires` that this router and client can honour."""
+
+
+def encode_model(model: Model) -> pb.Model:
+    return pb.Model(
+        id=model.id,
+        name=model.name,
+        version=model.version,
+        version_uid=model.version_uid,
+        requires=model.requires,
+        tables=[asdict(table) for table in model.tables],
+        outputs=[
+            pb.Output(
+                name=out.name,
+                feature=out.feature,
+                table=out.table.name,
+                dim=out.table.embedding_dim,
+            )
+            for out in model.schema.outputs
+        ],
+        plan_id=model.plan.id,
+        num_shards=model.plan.num_shards,
+        pieces=[asdict(piece) for piece in model.pieces],
+    )
+
+
+def decode_model(message: pb.Model) -> Model:
+    if unknown := sorted(set(message.requires) - UNDERSTOOD):
+        raise InvalidModel(
+            f"version {message.version} of model {message.name!r} requires {', '.join(unknown)}, "
+            "which this release of shardbag does not know; upgrade it"
+        )
+    schema = Schema(tuple(map(_decode_table, message.tables)))
+    pieces = [Piece(piece.table, piece.start, piece.stop, piece.shard) for piece in message.pieces]
+    plan = Plan(message.num_shards, tuple(pieces))
+    plan.check(schema)
+    if plan.id != message.plan_id:
+        raise InvalidModel(f"the pieces of plan {message.plan_id} do not match its id")
+    return Model(
+        message.id,
+        message.name,
+        message.version,
+        message.version_uid,
+        schema,
+        plan,
+        tuple(message.requires),
+    )
+
+
+def _decode_table(message: pb.Table) -> Table:
+    settings = {field.name: getattr(message, field.name) for field in fields(Table)}
+    settings["feature_names"] = tuple(message.feature_names)
+    return Table(**settings)
+
+
+def as_json(message: Message) -> dict[str, Any]:
+    """Every field under its own name. Protobuf's JSON would make strings of 64-bit numbers."""
+    fields_by_name: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if isinstance(value, Message):
+            value = as_json(value) if message.HasField(field.name) else None
+        elif field.enum_type is not None:
+            named = field.enum_type.values_by_number.get(value)
+            value = named.name.rpartition("_")[2].lower() if named else value
+        elif not isinstance(value, str | int | float):
+            value = [as_json(item) if isinstance(item, Message) else item for item in value]
+        fields_by_name[field.name] = value
+    return fields_by_name

@@ -1,0 +1,78 @@
+"""From a version's manifest to a slot's rows, checked and ready on their device."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardbag.core.errors import Error
+from shardbag.core.model import Model
+from shardbag.core.planner import make_plan
+from shardbag.core.schema import Sharding
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import Manifest
+from shardbag.store.plan_file import read_plan
+from shardbag.store.rows import map_pieces
+from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
+from shardbag_shards.kernels.open import open_pooler
+from shardbag_shards.validation import Validator
+
+
+@dataclass(frozen=True)
+class Planning:
+    """What all shards of a cluster must agree on, to derive the same plan."""
+
+    num_shards: int
+    sharding: Sharding = "auto"
+    memory: int | None = None
+    plan_file: Path | None = None
+
+    def model(self, manifest: Manifest) -> Model:
+        schema = manifest.schema
+        if self.plan_file is None:
+            plan = make_plan(schema, self.num_shards, sharding=self.sharding, memory=self.memory)
+        elif (plan := read_plan(self.plan_file, schema)).num_shards != self.num_shards:
+            raise Error(
+                f"{self.plan_file} is a plan for {plan.num_shards} shards, "
+                f"but --shards is {self.num_shards}"
+            )
+        identity = manifest.model_id, manifest.name, manifest.version, manifest.uid
+        return Model(*identity, schema, plan, manifest.requires)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: DeviceChoice = "auto"
+    kernel: KernelChoice = "auto"
+    gpu: int = 0
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One slot of one version. Its rows stay for as long as a request refers to this."""
+
+    model: Model
+    pooler: Pooler
+    validator: Validator
+    table_bytes: dict[str, int]
+    load_seconds: float
+    """The time taken to map and check the rows."""
+
+
+def load(
+    directory: ModelDirectory, manifest: Manifest, model: Model, slot: int, hardware: Hardware
+) -> Loaded:
+    pieces = model.plan.by_shard[slot]
+    started = time.monotonic()
+    mapped = map_pieces(directory, manifest, pieces)
+    seconds = time.monotonic() - started
+    stored = []
+    table_bytes = dict.fromkeys((piece.table for piece in pieces), 0)
+    for piece, offset in zip(pieces, mapped.offsets, strict=True):
+        table = model.schema.by_name[piece.table]
+        stored.append(StoredPiece(table.name, offset, piece.rows, table.embedding_dim, table.dtype))
+        table_bytes[table.name] += piece.rows * table.row_bytes
+    pooler = open_pooler(
+        mapped.buffer, stored, device=hardware.device, kernel=hardware.kernel, gpu=hardware.gpu
+    )
+    return Loaded(model, pooler, Validator(stored), table_bytes, seconds)

@@ -1,0 +1,65 @@
+"""The shard's own metrics."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shardbag.process.ledger import SECONDS_BUCKETS, SIZE_BUCKETS
+from shardbag_shards.kernels.interface import DeviceFault
+from shardbag_shards.loading import Loaded
+
+
+class ShardMetrics(Collector):
+    def __init__(
+        self, registry: CollectorRegistry, slot: int, newest: Callable[[], Loaded | None]
+    ) -> None:
+        self._slot, self._newest = slot, newest
+        stages = Histogram(
+            "shardbag_shard_stage_seconds",
+            "Time in each stage. On a GPU, the kernel stage includes its copies.",
+            ["stage"],
+            buckets=SECONDS_BUCKETS,
+            registry=registry,
+        )
+        self.validation, self.kernel = stages.labels("validate"), stages.labels("kernel")
+        self.samples = Histogram(
+            "shardbag_shard_batch_samples",
+            "Samples in each call.",
+            buckets=SIZE_BUCKETS,
+            registry=registry,
+        )
+        self.ids = Counter("shardbag_shard_ids", "Rows looked up.", registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        if (loaded := self._newest()) is None:
+            return
+        model, pooler = loaded.model, loaded.pooler
+        labels = {
+            "model": model.name,
+            "shard": str(self._slot),
+            "shards": str(model.plan.num_shards),
+            "device": pooler.device,
+            "kernel": pooler.kernel,
+        }
+        info = GaugeMetricFamily(
+            "shardbag_shard_info", "What this process is.", labels=list(labels)
+        )
+        info.add_metric(list(labels.values()), 1)
+        tables = GaugeMetricFamily(
+            "shardbag_shard_table_bytes", "The bytes held of each table.", labels=["table"]
+        )
+        for name, size in loaded.table_bytes.items():
+            tables.add_metric([name], size)
+        yield from (info, tables)
+        yield GaugeMetricFamily("shardbag_shard_version", "The newest one held.", model.version)
+        yield GaugeMetricFamily(
+            "shardbag_load_seconds", "Time to map and check the rows.", loaded.load_seconds
+        )
+        with suppress(DeviceFault):  # The next lookup meets it too, and ends the process.
+            for kind, size in zip(("used", "total"), pooler.device_memory() or (), strict=False):
+                name = f"shardbag_shard_device_memory_{kind}_bytes"
+                yield GaugeMetricFamily(name, f"The GPU's {kind} memory.", size)

@@ -1,0 +1,154 @@
+"""The shard server: says what it holds, and pools what it is sent."""
+
+import asyncio
+import logging
+import secrets
+import time
+
+from shardbag.core.errors import Error, InvalidRequest, Unavailable
+from shardbag.core.request import check_limit
+from shardbag.core.sizes import format_bytes
+from shardbag.process.server import Server
+from shardbag.process.settings import Settings
+from shardbag.store.directory import ModelDirectory
+from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
+from shardbag.wire.channels import MAX_MESSAGE_BYTES, SHARD_STREAM
+from shardbag.wire.frames import parse
+from shardbag.wire.models import encode_model
+from shardbag.wire.outbox import Answer
+from shardbag.wire.pools import decode_bags
+from shardbag.wire.responder import Incoming
+from shardbag_shards.kernels.interface import DeviceFault
+from shardbag_shards.kernels.open import check_installed
+from shardbag_shards.loading import Hardware, Loaded, Planning, load
+from shardbag_shards.metrics import ShardMetrics
+from shardbag_shards.validation import MAX_PIECES_PER_CALL
+from shardbag_shards.workers import Workers
+
+log = logging.getLogger(__name__)
+
+
+class Shard:
+    """Listens at once, so that probes get an answer, and turns ready when its rows are loaded."""
+
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        slot: int,
+        planning: Planning,
+        hardware: Hardware,
+        settings: Settings,
+        advertised_address: str = "",
+    ) -> None:
+        if not 0 <= slot < planning.num_shards:
+            raise Error(
+                f"--index is {slot}, but {planning.num_shards} shards "
+                f"are numbered 0 to {planning.num_shards - 1}"
+            )
+        check_installed(hardware.device, hardware.kernel)
+        self._directory, self._slot, self._hardware = directory, slot, hardware
+        self._manifest = directory.newest()
+        self._model = planning.model(self._manifest)
+        self._loaded: Loaded | None = None
+        self._advertised_address, self._instance = advertised_address, secrets.token_hex(8)
+        self.server = Server(
+            f"shard {slot}",
+            settings,
+            metric_prefix="shardbag_shard",
+            stream_path=SHARD_STREAM,
+            unary={},
+            handler=self._handle,
+            max_request_bytes=min(settings.max_queued_bytes, MAX_MESSAGE_BYTES // 2),
+            why_unready=lambda: f"loading version {self._model.version}",
+        )
+        self._metrics = ShardMetrics(self.server.registry, slot, lambda: self._loaded)
+        self._workers = Workers(hardware.threads, self._metrics.kernel.observe)
+
+    async def run(self) -> None:
+        self.server.spawn(self._load())
+        await self.server.run()
+
+    async def _load(self) -> None:
+        self._loaded = loaded = await asyncio.to_thread(
+            load, self._directory, self._manifest, self._model, self._slot, self._hardware
+        )
+        log.info(
+            "loaded %s of version %d of model %r on %s, with %s",
+            format_bytes(sum(loaded.table_bytes.values())),
+            *(loaded.model.version, loaded.model.name, loaded.pooler.device, loaded.pooler.kernel),
+        )
+        self.server.is_ready.set()
+        self.server.rpc.announce_change()
+
+    async def _handle(self, call: Incoming) -> Answer:
+        if call.method == stream_pb2.METHOD_POOL:
+            started = time.monotonic()
+            try:
+                blocks = await self._pool(call, started)
+            except DeviceFault as fault:
+                self.server.ledger.failed(started, call.request_ids, fault)
+                self.server.stop(fault)
+                raise Unavailable(f"shard {self._slot} is restarting: {fault}") from None
+            except BaseException as error:
+                self.server.ledger.failed(started, call.request_ids, error)
+                raise
+            self.server.ledger.succeeded(started, call.request_ids)
+            return Answer(data=blocks)
+        if call.method == stream_pb2.METHOD_STATUS:
+            parse(shards_pb2.StatusRequest, call.request)
+            return Answer(self._status().SerializeToString())
+        if call.method == stream_pb2.METHOD_DESCRIBE:
+            wanted = parse(shards_pb2.DescribeRequest, call.request)
+            model = self._held(wanted.version_uid, wanted.plan_id, self._slot).model
+            return Answer(encode_model(model).SerializeToString())
+        raise InvalidRequest(f"a shard has no method {call.method}")
+
+    async def _pool(self, call: Incoming, started: float) -> list[memoryview]:
+        gate = self.server.gate
+        gate.check(len(call.request))
+        request = parse(shards_pb2.PoolRequest, call.request)
+        loaded = self._held(request.version_uid, request.plan_id, request.slot)
+        if not 0 < len(request.bags) <= MAX_PIECES_PER_CALL:
+            raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
+        work = [loaded.validator.check(decode_bags(bags)) for bags in request.bags]
+        size = len(call.request) + sum([item.result_bytes for item in work])
+        check_limit(size, gate.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
+        call.ticket.take(gate, size)
+        self._metrics.validation.observe(time.monotonic() - started)
+
+        blocks = await self._workers.pool(loaded.pooler, work, call.deadline)
+        self._metrics.samples.observe(work[0].job.bags.batch_size)
+        self._metrics.ids.inc(sum([len(item.job.bags.ids) for item in work]))
+        return blocks
+
+    def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
+        model = self._model
+        is_ours = (version_uid, plan_id, slot) == (model.version_uid, model.plan.id, self._slot)
+        if self._loaded is None or not is_ours:
+            raise Unavailable(
+                f"this process does not hold shard {slot} of plan {plan_id[:64]!r} "
+                f"of version {version_uid[:64]!r}"
+            )
+        return self._loaded
+
+    def _status(self) -> model_pb2.ShardStatus:
+        model, loaded = self._model, self._loaded
+        held = model_pb2.HeldVersion(
+            version=model.version,
+            version_uid=model.version_uid,
+            plan_id=model.plan.id,
+            state=model_pb2.VERSION_STATE_READY if loaded else model_pb2.VERSION_STATE_LOADING,
+            table_bytes=sum(loaded.table_bytes.values()) if loaded else 0,
+        )
+        return model_pb2.ShardStatus(
+            instance=self._instance,
+            model_id=model.id,
+            model_name=model.name,
+            slot=self._slot,
+            num_shards=model.plan.num_shards,
+            advertised_address=self._advertised_address,
+            device=loaded.pooler.device if loaded else "",
+            kernel=loaded.pooler.kernel if loaded else "",
+            activation={"version": model.version},
+            versions=[held],
+        )
