@@ -125,12 +125,12 @@ class Process:
         self._log.seek(0)
         return self._log.read()
 
-    def signal(self, number):
+    def send_signal(self, number):
         self.popen.send_signal(number)
 
     def stop(self, number=signal.SIGTERM):
         """Returns the exit status."""
-        self.signal(number)
+        self.send_signal(number)
         return self.popen.wait(60)
 
     def kill(self):
