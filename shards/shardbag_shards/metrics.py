@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from shardbag.process.ledger import SECONDS_BUCKETS, SIZE_BUCKETS
+from shardbag.process.instruments import SECONDS, SIZES, Histogram
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.loading import Loaded
 
@@ -18,23 +18,21 @@ class ShardMetrics(Collector):
     ) -> None:
         self._slot, self._newest = slot, newest
         stages = Histogram(
+            registry,
             "shardbag_shard_stage_seconds",
             "Time in each stage. On a GPU, the kernel stage includes its copies.",
-            ["stage"],
-            buckets=SECONDS_BUCKETS,
-            registry=registry,
+            SECONDS,
+            "stage",
         )
-        self.validation, self.kernel = stages.labels("validate"), stages.labels("kernel")
+        self.validation, self.kernel = stages.series("validate"), stages.series("kernel")
         self.samples = Histogram(
-            "shardbag_shard_batch_samples",
-            "Samples in each call.",
-            buckets=SIZE_BUCKETS,
-            registry=registry,
-        )
-        self.ids = Counter("shardbag_shard_ids", "Rows looked up.", registry=registry)
+            registry, "shardbag_shard_batch_samples", "Samples in each call.", SIZES
+        ).series()
+        self.ids = 0
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
         if (loaded := self._newest()) is None:
             return
         model, pooler = loaded.model, loaded.pooler

@@ -118,7 +118,7 @@ class Shard:
 
         blocks = await self._workers.pool(loaded.pooler, work, call.deadline)
         self._metrics.samples.observe(work[0].job.bags.batch_size)
-        self._metrics.ids.inc(sum([len(item.job.bags.ids) for item in work]))
+        self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
         return blocks
 
     def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:

@@ -17,8 +17,8 @@ from shardbag.wire.frames import raw_bytes
 from shardbag_shards.kernels.interface import Job, Pooler
 from shardbag_shards.validation import Checked
 
-# Up to here, pooling takes about a millisecond, and handing it to a thread would add a tenth.
-INLINE_BYTES = 4 * 2**20
+# Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
+INLINE_BYTES = 8 * 2**20
 CHUNK_BYTES = 4 * 2**20
 
 

@@ -5,18 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from shardbag.core.gate import Gate
+from shardbag.process.instruments import SECONDS, Histogram
 from shardbag.wire.status import OUTCOMES, message_of, outcome_of
 
 log = logging.getLogger(__name__)
 
-SECONDS_BUCKETS = (
-    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01),
-    *(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
-)
-SIZE_BUCKETS = tuple(4**power for power in range(9))
 _LINES_PER_SECOND = 20
 _IDS_PER_LINE = 256
 
@@ -28,11 +24,11 @@ class Ledger:
         )
         self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
         self._seconds = Histogram(
+            registry,
             f"{prefix}_request_seconds",
             "From the arrival of a request until its answer is ready, for those that succeed.",
-            buckets=SECONDS_BUCKETS,
-            registry=registry,
-        )
+            SECONDS,
+        ).series()
         for name, text, read in (
             ("queued_requests", "Requests held now.", lambda: gate.requests),
             ("queued_bytes", "Bytes of the requests held now, with replies.", lambda: gate.bytes),

@@ -1,6 +1,7 @@
 """The life of a router or shard process: listen, become ready, and drain on a signal."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Mapping
@@ -98,6 +99,7 @@ class Server:
     async def _report_ready(self) -> None:
         await self.is_ready.wait()
         await self.rpc.set_ready(not self.is_stopping)
+        gc.freeze()  # A full collection of all that torch imports would pause every request.
         log.info("ready")
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:

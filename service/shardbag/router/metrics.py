@@ -2,10 +2,11 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -13,26 +14,23 @@ from shardbag.core.jagged import Integers
 from shardbag.core.request import Request
 from shardbag.fanout.cluster import Cluster
 from shardbag.fanout.fanout import Observer
-from shardbag.process.ledger import SECONDS_BUCKETS, SIZE_BUCKETS
+from shardbag.process.instruments import SECONDS, SIZES, Histogram
 
-_BAGS_BEFORE_COUNTING = 8192
+_BAGS_BEFORE_COUNTING = 2**18
 
 
 class RouterMetrics(Observer, Collector):
     def __init__(self, registry: CollectorRegistry, cluster: Cluster) -> None:
-        def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(f"shardbag_{name}", text, labels, buckets=buckets, registry=registry)
-
-        stages = histogram("stage_seconds", "Time in each stage.", SECONDS_BUCKETS, "stage")
+        histogram = partial(Histogram, registry)
+        stages = histogram("shardbag_stage_seconds", "Time in each stage.", SECONDS, "stage")
         self._decode, self._split, self._shards, self._merge = (
-            stages.labels(stage) for stage in ("decode", "split", "shards", "merge")
+            stages.series(stage) for stage in ("decode", "split", "shards", "merge")
         )
         self._calls = histogram(
-            "call_seconds", "Round trips to each shard, retries included.", SECONDS_BUCKETS, "shard"
+            "shardbag_call_seconds", "Round trips to each shard, with retries.", SECONDS, "shard"
         )
-        self._calls_by_slot: dict[int, Histogram] = {}
-        self._samples = histogram("batch_samples", "Samples in each batch.", SIZE_BUCKETS)
-        self._requests = histogram("batch_requests", "Lookups in each batch.", SIZE_BUCKETS)
+        self._samples = histogram("shardbag_batch_samples", "Samples in a batch.", SIZES).series()
+        self._requests = histogram("shardbag_batch_requests", "Lookups in a batch.", SIZES).series()
         self._retries = Counter(
             "shardbag_retries", "Calls sent to a second replica.", ["reason"], registry=registry
         )
@@ -46,9 +44,7 @@ class RouterMetrics(Observer, Collector):
         self._decode.observe(seconds)
 
     def shard_answered(self, slot: int, seconds: float) -> None:
-        if slot not in self._calls_by_slot:
-            self._calls_by_slot[slot] = self._calls.labels(slot)
-        self._calls_by_slot[slot].observe(seconds)
+        self._calls.series(slot).observe(seconds)
 
     def retried(self, reason: str) -> None:
         self._retries.labels(reason).inc()
@@ -96,7 +92,7 @@ class _FeatureCounts:
     def add(self, request: Request) -> None:
         for batch in request.parts if request.batch_size else ():
             self._uncounted.setdefault(batch.keys, []).append(batch.lengths)
-        self._uncounted_bags += request.num_bags
+        self._uncounted_bags += max(request.num_bags, _BAGS_BEFORE_COUNTING // 256)
         if self._uncounted_bags > _BAGS_BEFORE_COUNTING:
             self._count()
 

@@ -1,8 +1,10 @@
 """Lookups and their answers, to and from messages."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import Error, InvalidRequest
@@ -22,6 +24,17 @@ _ID_TYPES = {pb.ID_TYPE_INT64: INT64, pb.ID_TYPE_INT32: INT32}
 _VALUE_TYPES = {VALUE_TYPE_FLOAT32: FLOAT32, VALUE_TYPE_FLOAT16: FLOAT16}
 # Below this many ids, checking whether they fit in 32 bits costs more than sending all 64.
 _WORTH_NARROWING = 2048
+# A smaller result is copied, so that it does not keep a whole frame in memory.
+_WORTH_KEEPING = 2**18
+
+
+class _Writable:
+    """Part of a received message as a writable array. Nothing else reads those bytes again."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values
+        interface = values.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
 
 
 def encode_request(request: Request) -> bytes:
@@ -118,5 +131,6 @@ def decode_response(received: Received, batch_size: int) -> Pooled:
         raise Error(f"the router sent {len(data)} bytes for {batch_size} x {width} {dtype} values")
     values = np.frombuffer(data, dtype).reshape(batch_size, width)
     # Callers write into results, and torch.from_numpy wants them writable.
-    values = values.copy() if data.readonly else values
+    if data.readonly:
+        values = values.copy() if len(data) < _WORTH_KEEPING else np.asarray(_Writable(values))
     return Pooled(message.keys[:], dims, values, message.version, message.missing[:])
