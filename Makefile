@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The oldest generator we support: its code loads on every later protobuf runtime.
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
 
-.PHONY: demo test lint format protos
+.PHONY: demo test lint format protos bench soak test-deploy gpu-check
 
 demo: .venv/.installed
 	$(BIN)/shardbag demo
@@ -20,6 +20,21 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.compare
+
+soak: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.soak
+
+test-deploy: .venv/.installed-dev
+	tests/deploy/run
+
+# Installs nothing: it is for a GPU machine, which may have no network.
+gpu-check: export PYTHONPATH := service:shards$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	SHARDBAG_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/kernels tests/gpu
+	$(PYTHON) -m benchmarks.gpu_kernels
 
 protos: .venv/protoc/.installed
 	$(PROTOC) -I protos --python_out=service --pyi_out=service protos/shardbag/v1/*.proto

@@ -75,4 +75,4 @@ def load(
     pooler = open_pooler(
         mapped.buffer, stored, device=hardware.device, kernel=hardware.kernel, gpu=hardware.gpu
     )
-    return Loaded(model, pooler, Validator(stored), table_bytes, seconds)
+    return Loaded(model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds)

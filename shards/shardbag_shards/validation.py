@@ -1,6 +1,6 @@
 """The shard's own check of all work. The kernels check nothing, and a caller may be anyone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardbag.core.bags import Bags
 from shardbag.core.errors import InvalidRequest
+from shardbag.core.id_map import IdMap
 from shardbag.core.jagged import as_unsigned, first_outside, offsets_of
 from shardbag.core.schema import row_bytes
 from shardbag_shards.kernels.interface import Job, StoredPiece
@@ -28,12 +29,13 @@ class _Selection(NamedTuple):
     width: int
     has_one_dim: bool
     largest_row_bytes: int
+    id_maps: list[IdMap]
 
 
 class Validator:
-    def __init__(self, pieces: Sequence[StoredPiece]) -> None:
+    def __init__(self, pieces: Sequence[StoredPiece], id_maps: Mapping[str, IdMap]) -> None:
         self._pieces = pieces
-        self._select = lru_cache(256)(partial(_select, pieces))
+        self._select = lru_cache(256)(partial(_select, pieces, id_maps))
 
     def check(self, bags: Bags) -> Checked:
         selection = self._select(bags.pieces)
@@ -44,6 +46,12 @@ class Validator:
         if offsets[-1] != count or np.maximum.reduce(as_unsigned(lengths)) > count:
             raise InvalidRequest(f"the lengths are negative, or do not sum to the {count} ids")
         bounds = offsets[::size]
+        if count and len(selection.id_maps) != (len(bags.pieces) if bags.is_raw else 0):
+            raise InvalidRequest("ZCH tables take raw_ids, and all other tables take ids")
+        if bags.is_raw:
+            runs = zip(selection.id_maps, np.split(bags.ids, bounds[1:-1]), strict=True)
+            rows = np.concatenate([id_map.rows_of(ids) for id_map, ids in runs], dtype=np.int32)
+            bags = bags._replace(ids=rows, is_raw=False)
         if (position := first_outside(bags.ids, bounds, selection.rows)) is not None:
             piece = self._pieces[bags.pieces[int(bounds.searchsorted(position, "right")) - 1]]
             raise InvalidRequest(
@@ -61,7 +69,9 @@ class Validator:
         return Checked(Job(bags, offsets.astype(np.int32)), result_bytes, work_bytes)
 
 
-def _select(held: Sequence[StoredPiece], positions: tuple[int, ...]) -> _Selection:
+def _select(
+    held: Sequence[StoredPiece], id_maps: Mapping[str, IdMap], positions: tuple[int, ...]
+) -> _Selection:
     if not 0 < len(positions) <= MAX_PIECES_PER_CALL:
         raise InvalidRequest(f"bags name 1 to {MAX_PIECES_PER_CALL} pieces, not {len(positions)}")
     for position in positions:
@@ -73,4 +83,5 @@ def _select(held: Sequence[StoredPiece], positions: tuple[int, ...]) -> _Selecti
         sum(piece.dim for piece in pieces),
         len({piece.dim for piece in pieces}) == 1,
         max(row_bytes(piece.dtype, piece.dim) for piece in pieces),
+        [id_maps[piece.table] for piece in pieces if piece.table in id_maps],
     )

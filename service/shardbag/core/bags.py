@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.core.jagged import Integers
+
 
 class Bags(NamedTuple):
     """The same number of bags for each of some pieces of one shard, piece-major.
@@ -16,12 +18,14 @@ class Bags(NamedTuple):
 
     pieces: tuple[int, ...]
     lengths: NDArray[np.int32]
-    ids: NDArray[np.int32]
+    ids: Integers
     weights: NDArray[np.float32] | None = None
     half: bool = False
     """Narrow the sums to fp16. One that does not fit becomes infinite."""
     sparse: bool = False
     """Reply with the bags that have an id only, sample-major. The pieces share a dim."""
+    is_raw: bool = False
+    """The ids are int64 and not yet rows: the pieces are ZCH tables, which the shard maps."""
 
     @property
     def batch_size(self) -> int:

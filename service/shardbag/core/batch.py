@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.jagged import Integers, as_unsigned, offsets_of
+from shardbag.core.jagged import Integers, are_lengths_of, offsets_of
 from shardbag.core.numbers import as_count, as_integers, as_weights
 from shardbag.core.schema import first_repeated
 
@@ -73,9 +73,7 @@ class JaggedBatch:
                 f"{_named(self.keys)}: {len(lengths)} lengths do not fit {len(self.keys)} keys; "
                 f"a batch of {self.batch_size} needs {len(self.keys) * self.batch_size}"
             )
-        # Bounding each length first keeps the sum from wrapping around.
-        largest = np.maximum.reduce(as_unsigned(lengths)) if len(lengths) else 0
-        if largest > count or np.add.reduce(lengths, dtype=np.int64) != count:
+        if not are_lengths_of(lengths, count):
             raise InvalidRequest(self._what_is_wrong_with_lengths())
         if self.weights is not None and len(self.weights) != count:
             raise InvalidRequest(

@@ -10,6 +10,8 @@ Integers = NDArray[np.signedinteger[Any]]
 
 # From this mean length on, slicing each run costs less than building an index of every element.
 _LONG_RUN = 64
+# Up to this many numbers, Python adds them in less time than NumPy takes to start.
+_FEW = 128
 
 
 def offsets_of(lengths: Integers) -> NDArray[np.int64]:
@@ -22,6 +24,15 @@ def offsets_of(lengths: Integers) -> NDArray[np.int64]:
 def as_unsigned(values: Integers) -> NDArray[np.unsignedinteger[Any]]:
     """The same bits, so that one comparison finds both negative and too large numbers."""
     return values.view(np.uint32 if values.itemsize == 4 else np.uint64)
+
+
+def are_lengths_of(lengths: Integers, count: int) -> bool:
+    """Whether none is negative, and they sum to `count`."""
+    if len(lengths) <= _FEW:
+        return sum(few := lengths.tolist()) == count and min(few, default=0) >= 0
+    # Bounding each length first keeps the sum from wrapping around.
+    largest = np.maximum.reduce(as_unsigned(lengths))
+    return bool(largest <= count and np.add.reduce(lengths, dtype=np.int64) == count)
 
 
 def take_runs(values: NDArray[T], starts: Integers, counts: Integers) -> NDArray[T]:

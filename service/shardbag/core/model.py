@@ -22,12 +22,18 @@ class Model:
 
     @property
     def keys(self) -> list[str]:
-        """The names of all outputs, in model order."""
-        return [output.name for output in self.schema.outputs]
+        """The names of all pooled outputs, in model order."""
+        return [out.name for out in self.schema.outputs if out.table.pooling != "none"]
 
     @property
     def dims(self) -> list[int]:
-        return [output.table.embedding_dim for output in self.schema.outputs]
+        tables = [output.table for output in self.schema.outputs]
+        return [table.embedding_dim for table in tables if table.pooling != "none"]
+
+    @property
+    def sequence_keys(self) -> list[str]:
+        """The names of the outputs of tables with no pooling."""
+        return [out.name for out in self.schema.outputs if out.table.pooling == "none"]
 
     @property
     def id_list_features(self) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Literal, get_args
 from shardbag.core.errors import InvalidModel
 
 Dtype = Literal["fp32", "fp16", "int8", "int4"]
-Pooling = Literal["sum", "mean"]
+Pooling = Literal["sum", "mean", "none"]
+IdPolicy = Literal["exact", "skip", "modulo", "modulo_unsigned", "zch"]
 Sharding = Literal["auto", "table_wise", "row_wise", "data_parallel"]
 
 ROW_ALIGNMENT = 16
@@ -29,7 +30,7 @@ def row_bytes(dtype: Dtype, dim: int) -> int:
 
 @dataclass(frozen=True)
 class Table:
-    """One embedding table. `sharding` and `ids_per_bag` are hints for the planner."""
+    """One embedding table. `sharding`, `ids_per_bag` and `traffic` are for the planner."""
 
     name: str
     num_embeddings: int
@@ -40,13 +41,19 @@ class Table:
     dtype: Dtype = "fp32"
     sharding: Sharding = "auto"
     ids_per_bag: float = 1.0
+    ids: IdPolicy = "exact"
+    position_weights: tuple[tuple[float, ...], ...] = ()
+    """If any: for each feature, the weight of each position in a bag. An empty one means 1s."""
+    traffic: tuple[tuple[int, float], ...] = ()
+    """If known: rising points (row, the share of lookups that go to earlier rows)."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
             raise InvalidModel(f"table {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
-        for field, kind in (("pooling", Pooling), ("dtype", Dtype), ("sharding", Sharding)):
+        choices = {"pooling": Pooling, "dtype": Dtype, "sharding": Sharding, "ids": IdPolicy}
+        for field, kind in choices.items():
             if (value := getattr(self, field)) not in get_args(kind):
                 return f"{field} is {value!r}; this release knows {', '.join(get_args(kind))}"
         if self.num_embeddings < 1 or self.embedding_dim < 1:
@@ -55,8 +62,16 @@ class Table:
             return "it needs a name and at least one feature, and no name may be empty"
         if twice := first_repeated(self.feature_names):
             return f"feature {twice!r} is listed twice"
-        if self.is_weighted and self.pooling == "mean":
-            return "a weighted table must use sum pooling; torch defines no weighted mean"
+        if (self.is_weighted or self.position_weights) and self.pooling != "sum":
+            return (
+                "a weighted table must use sum pooling; torch defines no weighted mean or sequence"
+            )
+        if self.position_weights and self.is_weighted:
+            return "its weights come from positions, so it cannot also be is_weighted"
+        if self.position_weights and len(self.position_weights) != len(self.feature_names):
+            return "it needs one list of position weights for each feature"
+        if self.ids == "zch" and self.sharding == "row_wise":
+            return "a ZCH table is mapped on its shard, so it cannot be row_wise"
         return None
 
     @property

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
 from shardbag.core.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
@@ -26,6 +27,8 @@ class MappedRows:
 
     buffer: NDArray[np.uint8]
     offsets: tuple[int, ...]
+    id_maps: Mapping[str, IdMap]
+    """Of the ZCH tables among the pieces, by name."""
 
 
 def map_pieces(
@@ -50,7 +53,7 @@ def map_pieces(
         data.extents[piece.table].offset + start
         for piece, (start, _) in zip(pieces, spans, strict=True)
     )
-    return MappedRows(buffer, tuple(offsets))
+    return MappedRows(buffer, tuple(offsets), {})
 
 
 def _span(manifest: Manifest, piece: Piece) -> tuple[int, int]:

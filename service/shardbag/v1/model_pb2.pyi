@@ -49,7 +49,7 @@ class Model(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., version_uid: _Optional[str] = ..., requires: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., plan_id: _Optional[str] = ..., num_shards: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("name", "num_embeddings", "embedding_dim", "feature_names", "pooling", "is_weighted", "dtype", "sharding", "ids_per_bag")
+    __slots__ = ("name", "num_embeddings", "embedding_dim", "feature_names", "pooling", "is_weighted", "dtype", "sharding", "ids_per_bag", "ids", "position_weights", "traffic")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_DIM_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,9 @@ class Table(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHARDING_FIELD_NUMBER: _ClassVar[int]
     IDS_PER_BAG_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    POSITION_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_embeddings: int
     embedding_dim: int
@@ -68,7 +71,24 @@ class Table(_message.Message):
     dtype: str
     sharding: str
     ids_per_bag: float
-    def __init__(self, name: _Optional[str] = ..., num_embeddings: _Optional[int] = ..., embedding_dim: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., is_weighted: bool = ..., dtype: _Optional[str] = ..., sharding: _Optional[str] = ..., ids_per_bag: _Optional[float] = ...) -> None: ...
+    ids: str
+    position_weights: _containers.RepeatedCompositeFieldContainer[PositionWeights]
+    traffic: _containers.RepeatedCompositeFieldContainer[TrafficPoint]
+    def __init__(self, name: _Optional[str] = ..., num_embeddings: _Optional[int] = ..., embedding_dim: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., is_weighted: bool = ..., dtype: _Optional[str] = ..., sharding: _Optional[str] = ..., ids_per_bag: _Optional[float] = ..., ids: _Optional[str] = ..., position_weights: _Optional[_Iterable[_Union[PositionWeights, _Mapping]]] = ..., traffic: _Optional[_Iterable[_Union[TrafficPoint, _Mapping]]] = ...) -> None: ...
+
+class PositionWeights(_message.Message):
+    __slots__ = ("weights",)
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, weights: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class TrafficPoint(_message.Message):
+    __slots__ = ("row", "share")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    share: float
+    def __init__(self, row: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "feature", "table", "dim")

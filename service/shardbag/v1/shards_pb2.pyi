@@ -28,20 +28,22 @@ class PoolRequest(_message.Message):
     def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., slot: _Optional[int] = ..., bags: _Optional[_Iterable[_Union[Bags, _Mapping]]] = ...) -> None: ...
 
 class Bags(_message.Message):
-    __slots__ = ("pieces", "lengths", "ids", "weights", "block_type", "value_type")
+    __slots__ = ("pieces", "lengths", "ids", "weights", "block_type", "value_type", "raw_ids")
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_TYPE_FIELD_NUMBER: _ClassVar[int]
     VALUE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    RAW_IDS_FIELD_NUMBER: _ClassVar[int]
     pieces: bytes
     lengths: bytes
     ids: bytes
     weights: bytes
     block_type: BlockType
     value_type: _model_pb2.ValueType
-    def __init__(self, pieces: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., block_type: _Optional[_Union[BlockType, str]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ...) -> None: ...
+    raw_ids: bytes
+    def __init__(self, pieces: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., block_type: _Optional[_Union[BlockType, str]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., raw_ids: _Optional[bytes] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("leases",)

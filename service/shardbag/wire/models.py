@@ -11,7 +11,9 @@ from shardbag.core.plan import Piece, Plan
 from shardbag.core.schema import Schema, Table
 from shardbag.v1 import model_pb2 as pb
 
-UNDERSTOOD: frozenset[str] = frozenset()
+UNDERSTOOD: frozenset[str] = frozenset(
+    {"sequences", "raw_ids", "zch", "position_weights", "row_updates"}
+)
 """The entries of a version's `requires` that this router and client can honour."""
 
 
@@ -22,7 +24,7 @@ def encode_model(model: Model) -> pb.Model:
         version=model.version,
         version_uid=model.version_uid,
         requires=model.requires,
-        tables=[asdict(table) for table in model.tables],
+        tables=list(map(_encode_table, model.tables)),
         outputs=[
             pb.Output(
                 name=out.name,
@@ -61,9 +63,18 @@ def decode_model(message: pb.Model) -> Model:
     )
 
 
+def _encode_table(table: Table) -> pb.Table:
+    settings = asdict(table)
+    settings["position_weights"] = [{"weights": weights} for weights in table.position_weights]
+    settings["traffic"] = [{"row": row, "share": share} for row, share in table.traffic]
+    return pb.Table(**settings)
+
+
 def _decode_table(message: pb.Table) -> Table:
     settings = {field.name: getattr(message, field.name) for field in fields(Table)}
     settings["feature_names"] = tuple(message.feature_names)
+    settings["position_weights"] = tuple(tuple(each.weights) for each in message.position_weights)
+    settings["traffic"] = tuple((point.row, point.share) for point in message.traffic)
     return Table(**settings)
 
 

@@ -13,7 +13,7 @@ from shardbag.core.split import Work
 from shardbag.v1 import shards_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
 from shardbag.wire.frames import array_from
-from shardbag.wire.lookups import FLOAT32, INT32
+from shardbag.wire.lookups import FLOAT32, INT32, INT64
 
 
 def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
@@ -22,7 +22,8 @@ def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
         message.bags.add(
             pieces=_encode_pieces(bags.pieces),
             lengths=bags.lengths.tobytes(),
-            ids=bags.ids.tobytes(),
+            ids=None if bags.is_raw else bags.ids.tobytes(),
+            raw_ids=bags.ids.tobytes() if bags.is_raw else None,
             weights=None if bags.weights is None else bags.weights.tobytes(),
             block_type=pb.BLOCK_TYPE_SPARSE if bags.sparse else None,
             value_type=VALUE_TYPE_FLOAT16 if bags.half else None,
@@ -42,13 +43,16 @@ def decode_bags(message: pb.Bags) -> Bags:
         raise InvalidRequest(f"block_type {block_type} is not known to this shard")
     if value_type not in (VALUE_TYPE_FLOAT32, VALUE_TYPE_FLOAT16):
         raise InvalidRequest(f"value_type {value_type} is not known to this shard")
+    if (raw_ids := message.raw_ids) and message.ids:
+        raise InvalidRequest("bags have ids or raw_ids, not both")
     return Bags(
         tuple(array_from(message.pieces, INT32, "pieces").tolist()),
         array_from(message.lengths, INT32, "lengths"),
-        array_from(message.ids, INT32, "ids"),
+        array_from(raw_ids, INT64, "raw_ids") if raw_ids else array_from(message.ids, INT32, "ids"),
         array_from(weights, FLOAT32, "weights") if weights else None,
         value_type == VALUE_TYPE_FLOAT16,
         block_type == pb.BLOCK_TYPE_SPARSE,
+        bool(raw_ids),
     )
 
 
