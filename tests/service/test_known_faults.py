@@ -161,7 +161,7 @@ def test_the_limit_on_request_bytes_holds_on_every_front(limited):
     assert status == 413 and "--max-request-bytes" in json.loads(text)["error"]
 
     with Client(limited.address) as client:
-        with pytest.raises(InvalidRequest, match="the limit is 2000 .--max-request-bytes"):
+        with pytest.raises(InvalidRequest, match=r"the limit is 2000 .--max-request-bytes"):
             client.lookup(JaggedBatch(["sum"], np.zeros(20_000_000, "i4"), [20_000_000]))
         with pytest.raises(InvalidRequest, match="--max-batch-size"):
             client.lookup({}, batch_size=2**40)

@@ -67,7 +67,7 @@ def test_before_any_shard_dense_only_requests_get_version_zero(mode):
         alone.wait_ready("/healthz")
         pooled = client.lookup({}, batch_size=8)
         assert (pooled.values.shape, pooled.version) == ((8, 0), 0)
-        with pytest.raises(Unavailable, match="no complete model yet.*nothing is listening"):
+        with pytest.raises(Unavailable, match=r"no complete model yet.*nothing is listening"):
             client.lookup({"sum": [[0]]})
 
 
@@ -152,7 +152,7 @@ def test_fp16_replies_are_rounded_once_and_never_overflow(client):
         client.lookup({"tags": [[0, 9]]}, {"tags": [[-1e6, 1e5]]}, dtype="fp16").values[0, 0] == 0
     )
     for features, weights in [({"big": [[999] * 66]}, None), ({"tags": [[9]]}, {"tags": [[-7e3]]})]:
-        with pytest.raises(InvalidRequest, match="does not fit in fp16.*ask for fp32"):
+        with pytest.raises(InvalidRequest, match=r"does not fit in fp16.*ask for fp32"):
             client.lookup(features, weights, dtype="fp16")
 
 

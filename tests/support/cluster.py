@@ -1,7 +1,9 @@
 """Real shardbag processes on loopback. Needs only the base dependencies."""
 
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -22,7 +24,7 @@ COMMAND = [sys.executable, "-m", "shardbag"]
 START_SECONDS = 120
 
 # Below the range from which the kernel picks ports, so that no connection can take one meanwhile.
-_ports = iter(range(10_000 + os.getpid() % 20 * 1000, 32_000))
+_ports = itertools.cycle(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 _direct = urllib.request.ProxyHandler({})
 
 
@@ -34,7 +36,6 @@ def free_port():
             except OSError:
                 continue
             return port
-    raise RuntimeError("no free port is left")
 
 
 def environment(**extra):

@@ -16,7 +16,8 @@ from shardbag.cli.import_ import ConfigOption, DtypeOption, PoolingOption, run_i
 from shardbag.cli.options import option
 from shardbag.cli.router import make_router
 from shardbag.cli.running import run_server
-from shardbag.cli.server_options import HttpPort, LimitOptions, Port, ServerOptions, ShardOptions
+from shardbag.cli.server_options import HttpPort, LimitOptions, Port, ServerOptions
+from shardbag.cli.shard_options import ShardOptions
 from shardbag.core.errors import Error
 from shardbag.fanout.peers import targets_of
 from shardbag.process.children import Parent, keep_running

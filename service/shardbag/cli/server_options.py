@@ -2,24 +2,19 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from shardbag.cli.options import SECURITY, TokenFile, option
-from shardbag.cli.plan import MemoryOption, ShardingOption
 from shardbag.core.errors import Error
 from shardbag.core.request import Limits
 from shardbag.core.sizes import parse_bytes
 from shardbag.process.logs import LogFormat, LogLevel
 from shardbag.process.settings import Settings
 from shardbag.wire.security import Security, Tls, read_token
-from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
 
-if TYPE_CHECKING:
-    from shardbag_shards.loading import Hardware, Planning
-
-_SHARDS, _LIMITS, _OPERATION = "Shards", "Limits", "Operation"
+_LIMITS, _OPERATION = "Limits", "Operation"
 _PORT: dict[str, Any] = {"min": 0, "max": 65_535}
 
 Port = Annotated[int, option("port", "The gRPC port; 0 takes a free one.", **_PORT)]
@@ -122,30 +117,3 @@ class LimitOptions:
 
     def limits(self) -> Limits:
         return Limits(**asdict(self))
-
-
-@dataclass(frozen=True)
-class ShardOptions:
-    sharding: ShardingOption = "auto"
-    memory: MemoryOption = None
-    plan: Annotated[
-        Path | None, option("plan", "A plan from `plan --json`, in place of deriving one.", _SHARDS)
-    ] = None
-    device: Annotated[
-        DeviceChoice, option("device", "Where rows are held; auto takes a GPU if any.", _SHARDS)
-    ] = "auto"
-    kernel: Annotated[KernelChoice, option("kernel", "What pools them.", _SHARDS)] = "auto"
-    threads: Annotated[
-        int | None,
-        option("threads", "Threads that pool; by default one a core.", _SHARDS, min=1, max=1024),
-    ] = None
-
-    def planning(self, num_shards: int) -> "Planning":
-        from shardbag_shards.loading import Planning
-
-        return Planning(num_shards, self.sharding, self.memory, self.plan)
-
-    def hardware(self, gpu: int) -> "Hardware":
-        from shardbag_shards.loading import Hardware
-
-        return Hardware(self.device, self.kernel, gpu, self.threads)

@@ -6,7 +6,8 @@ import typer
 
 from shardbag.cli.options import option
 from shardbag.cli.running import run_server
-from shardbag.cli.server_options import HttpPort, Port, ServerOptions, ShardOptions
+from shardbag.cli.server_options import HttpPort, Port, ServerOptions
+from shardbag.cli.shard_options import ShardOptions
 from shardbag.core.errors import Error
 from shardbag.process.children import Parent
 from shardbag.wire.addresses import Address
