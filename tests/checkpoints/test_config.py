@@ -28,6 +28,12 @@ def test_a_tables_own_settings_win_over_flags_and_defaults(tmp_path):
     )
 
 
+@pytest.mark.parametrize("ids", ["skip", "modulo", "modulo_unsigned"])
+def test_sequences_and_raw_ids(tmp_path, ids):
+    text = f"tables: [{{name: a, {SHAPE}, pooling: None, ids: {ids}}}]"
+    assert schema_of(tmp_path, text).tables == (Table("a", 9, 4, ("a",), "none", ids=ids),)
+
+
 def test_names_stay_text_and_numbers_are_decimal(tmp_path):
     text = """
     tables:
@@ -54,8 +60,7 @@ def test_files_from_any_editor_are_read(tmp_path, encoding, name, indent):
         ("Name: a", "table number 1: unknown key 'Name'; did you mean 'name'"),
         ("pooling: sum", "table number 1: 'name' is missing"),
         ("name: a, pooling: max", "'pooling' is 'max'; it should be 'sum', 'mean'"),
-        ("name: a, pooling: None", "'pooling: none' .* not supported yet"),
-        ("name: a, ids: modulo", "'ids: modulo' is not supported yet"),
+        ("name: a, ids: hash", "'ids' is 'hash'; it should be 'exact', 'skip'"),
         ("name: a, pooling: sum, pooling: mean", "line 1: 'pooling' is given twice"),
         ("name: a, feature_names: 'x, y'", "'feature_names' is 'x, y'; it must be a list"),
         ("name: a, num_embeddings: 0", "'num_embeddings' is '0'; it should be greater than 0"),

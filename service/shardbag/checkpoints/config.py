@@ -42,14 +42,6 @@ class TableConfig(_Section):
             return entry
         return {k: v for k, v in entry.items() if v is not None or k not in cls.model_fields}
 
-    @model_validator(mode="after")
-    def _supported(self) -> "TableConfig":
-        if self.pooling == "none":
-            raise ValueError("'pooling: none' (sequence embeddings) is not supported yet")
-        if self.ids != "exact":
-            raise ValueError(f"'ids: {self.ids}' is not supported yet; only 'ids: exact' is")
-        return self
-
 
 class Config(_Section):
     tables: list[TableConfig]
@@ -60,10 +52,10 @@ class Config(_Section):
     ) -> Table:
         """One of `tables`, with the arguments filling in what it leaves open."""
         stated = entry.pooling or pooling
-        if stated is None or stated == "none":
+        if stated is None:
             raise InvalidModel(
                 f"table {entry.name!r}: its pooling is not stated, and no checkpoint records it; "
-                "pass --pooling sum or --pooling mean, or set 'pooling' in a config "
+                "pass --pooling sum, mean or none, or set 'pooling' in a config "
                 "(`shardbag inspect` drafts one)"
             )
         features = [entry.name] if entry.feature_names is None else entry.feature_names
@@ -76,6 +68,7 @@ class Config(_Section):
             dtype=entry.dtype or dtype,
             sharding=entry.sharding,
             ids_per_bag=entry.ids_per_bag,
+            ids=entry.ids,
         )
 
 
