@@ -8,6 +8,8 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import checksum, decode_manifest, encode_manifest
 from tests.store.models import table, write
 
+OWN = {"in_data_folder": False}
+
 
 @pytest.fixture
 def manifest(tmp_path):
@@ -43,11 +45,11 @@ def test_an_unknown_field_is_passed_over(manifest):
     ("changes", "message"),
     [
         ({"format": 2}, "has format 2.* upgrade shardbag"),
-        ({"requires": ["row_updates"]}, "requires 'row_updates'.* upgrade shardbag"),
+        ({"requires": ["holograms"]}, "requires 'holograms'.* upgrade shardbag"),
         ({"version": "1"}, "no valid 'version'"),
         ({"tables": [{}]}, "no valid 'name'"),
-        ({"data": {"file": "../x", "size": 999, "block_bytes": 999}}, "'data' is not valid"),
-        ({"data": {"file": "x", "size": 200, "block_bytes": 999}}, "table 'é' do not fit"),
+        ({"data": {"file": "../x", "size": 999, "block_bytes": 999} | OWN}, "'data' is not valid"),
+        ({"data": {"file": "x", "size": 200, "block_bytes": 999} | OWN}, "table 'é' do not fit"),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(tmp_path, manifest, changes, message):

@@ -39,7 +39,7 @@ def test_the_data_file_opens_as_safetensors_whatever_the_tables_are_called(tmp_p
     with safe_open(data_file(tmp_path, manifest), "numpy") as file:
         for name, dtype in zip(names, dtypes, strict=True):
             expected = pack_rows(rows[name], dtype)
-            np.testing.assert_array_equal(file.get_tensor(f"table.{name}"), expected)
+            np.testing.assert_array_equal(file.get_tensor(f"rows.{name}"), expected)
 
 
 def test_corruption_is_refused_by_exactly_the_pieces_that_touch_its_block(tmp_path):

@@ -5,14 +5,17 @@ safetensors' own writer neither streams nor aligns.
 
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema, Table
-from shardbag.store.manifest import SPARE_BYTES, DataFile, Extent
+from shardbag.store.id_maps import check_id_maps
+from shardbag.store.manifest import ID_BYTES, SPARE_BYTES, DataFile, Extent
 
 BLOCK_BYTES = 4 * 2**20
 TABLE_ALIGNMENT = 128
@@ -20,33 +23,70 @@ TABLE_ALIGNMENT = 128
 PackedRows = Callable[[Table], Iterable[NDArray[np.uint8]]]
 """Gives all rows of a table in order, as `[n, row_bytes]` chunks of any length."""
 
+Update = dict[str, tuple[NDArray[np.int64], NDArray[np.uint8]]]
+"""For each changed table: rising row ids, and their packed rows."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One of `DataFile.parts` for one table. `chunks` is read once, when its turn comes."""
+
+    part: str
+    table: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    chunks: Iterable[memoryview]
+
+
+def full_tensors(schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap]) -> list[Tensor]:
+    check_id_maps(schema, id_maps)
+    tensors = []
+    for table in schema.tables:
+        name, count = table.name, table.num_embeddings
+        shape = (count, table.row_bytes)
+        tensors.append(Tensor("rows", name, "U8", shape, table.nbytes, _checked(table, rows)))
+        if name in id_maps:
+            chunks = map(_id_bytes, id_maps[name])
+            tensors.append(Tensor("id_map", name, "I64", (2, count), 2 * ID_BYTES * count, chunks))
+    return tensors
+
+
+def update_tensors(update: Update) -> list[Tensor]:
+    tensors = []
+    for name, (ids, rows) in update.items():
+        tensors.append(Tensor("row_ids", name, "I64", ids.shape, ids.nbytes, [_id_bytes(ids)]))
+        tensors.append(Tensor("rows", name, "U8", rows.shape, rows.nbytes, [rows.ravel().data]))
+    return tensors
+
 
 class DataFileWriter:
     """Knows the file's size from the start, and its checksums once `stream` is exhausted."""
 
-    def __init__(self, name: str, schema: Schema) -> None:
-        self._name = name
-        self._schema = schema
-        self._header = _header(schema)
-        self._extents: dict[str, Extent] = {}
-        padded = sum(table.nbytes + _padding(table.nbytes) for table in schema.tables)
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self._header = _header(tensors)
+        self._parts: dict[str, dict[str, Extent]] = {"rows": {}, "id_map": {}, "row_ids": {}}
+        padded = sum(tensor.size + _padding(tensor.size) for tensor in tensors)
         self.size = len(self._header) + padded + SPARE_BYTES
 
-    def stream(self, rows: PackedRows) -> Iterator[bytes | memoryview]:
+    def stream(self) -> Iterator[bytes | memoryview]:
         yield self._header
         offset = len(self._header)
-        for table in self._schema.tables:
+        for tensor in self._tensors:
             checksums = _BlockChecksums()
-            for chunk in _checked(table, rows(table)):
+            for chunk in tensor.chunks:
                 checksums.add(chunk)
                 yield chunk
-            yield bytes(_padding(table.nbytes))
-            self._extents[table.name] = Extent(offset, tuple(checksums.values))
-            offset += table.nbytes + _padding(table.nbytes)
+            yield bytes(_padding(tensor.size))
+            extent = Extent(offset, tensor.size, tuple(checksums.values))
+            self._parts[tensor.part][tensor.table] = extent
+            offset += tensor.size + _padding(tensor.size)
         yield bytes(SPARE_BYTES)
 
-    def written(self) -> DataFile:
-        return DataFile(self._name, self.size, BLOCK_BYTES, self._extents)
+    def written(self, name: str, in_data_folder: bool) -> DataFile:
+        rows, id_maps, row_ids = self._parts.values()
+        return DataFile(name, self.size, BLOCK_BYTES, rows, id_maps, row_ids, in_data_folder)
 
 
 class _BlockChecksums:
@@ -64,10 +104,14 @@ class _BlockChecksums:
             self._room -= len(part)
 
 
-def _checked(table: Table, chunks: Iterable[NDArray[np.uint8]]) -> Iterator[memoryview]:
+def _id_bytes(ids: NDArray[np.int64]) -> memoryview:
+    return np.ascontiguousarray(ids, "<i8").view(np.uint8).data
+
+
+def _checked(table: Table, rows: PackedRows) -> Iterator[memoryview]:
     """One row too few or too many would shift every later table."""
     count = 0
-    for chunk in chunks:
+    for chunk in rows(table):
         if chunk.dtype != np.uint8 or chunk.shape[1:] != (table.row_bytes,):
             raise InvalidModel(
                 f"table {table.name!r} takes packed rows of {table.row_bytes} bytes, "
@@ -81,20 +125,21 @@ def _checked(table: Table, chunks: Iterable[NDArray[np.uint8]]) -> Iterator[memo
         )
 
 
-def _header(schema: Schema) -> bytes:
+def _header(tensors: Sequence[Tensor]) -> bytes:
     # The prefixes keep any table name clear of the padding's, and of `__metadata__`.
-    sized: list[tuple[str, list[int], int]] = []
-    for table in schema.tables:
-        sized.append((f"table.{table.name}", [table.num_embeddings, table.row_bytes], table.nbytes))
-        if padding := _padding(table.nbytes):
-            sized.append((f"padding.{table.name}", [padding], padding))
-    sized.append(("spare", [SPARE_BYTES], SPARE_BYTES))
+    sized: list[tuple[str, str, tuple[int, ...], int]] = []
+    for tensor in tensors:
+        name = f"{tensor.part}.{tensor.table}"
+        sized.append((name, tensor.dtype, tensor.shape, tensor.size))
+        if padding := _padding(tensor.size):
+            sized.append((f"padding.{name}", "U8", (padding,), padding))
+    sized.append(("spare", "U8", (SPARE_BYTES,), SPARE_BYTES))
 
-    tensors, start = {}, 0
-    for name, shape, size in sized:
-        tensors[name] = {"dtype": "U8", "shape": shape, "data_offsets": [start, start + size]}
+    entries, start = {}, 0
+    for name, dtype, shape, size in sized:
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, start + size]}
         start += size
-    text = json.dumps(tensors).encode()
+    text = json.dumps(entries).encode()
     text += b" " * _padding(8 + len(text))
     return len(text).to_bytes(8, "little") + text
 

@@ -1,25 +1,43 @@
-"""A model's numbered versions: finding them, and adding the next."""
+"""A model's numbered versions: finding them, choosing one, and adding the next."""
 
+import math
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema
-from shardbag.store.datafile import DataFileWriter, PackedRows
-from shardbag.store.files import LocalFiles
-from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest
+from shardbag.store.activations import Activation, Record, Records
+from shardbag.store.blocks import check_size
+from shardbag.store.datafile import DataFileWriter, PackedRows, Tensor, full_tensors
+from shardbag.store.files import open_files
+from shardbag.store.manifest import MANIFEST as MANIFEST
+from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest, requirements
 
-MANIFEST = "manifest.json"
+_MAX_SPARE_MANIFESTS = 1024
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How a new version stands to the earlier ones. By default, it replaces them."""
+
+    parent: Manifest | None = None
+    is_behind: bool = False
 
 
 class ModelDirectory:
-    """Keeps nothing in memory, so each call sees what is there now."""
+    """Each call sees what is there now. Only what is immutable is remembered, by uid."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.files = LocalFiles(path)
+    def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
+        """`cache_dir` is where rows from object storage are kept."""
+        self.files = open_files(path, cache_dir)
+        self.records = Records(self.files)
+        self._by_uid: dict[str, Manifest] = {}
 
     def __str__(self) -> str:
         return self.files.describe()
@@ -40,8 +58,111 @@ class ModelDirectory:
         return manifest
 
     def newest(self) -> Manifest:
-        if versions := self.versions():
-            return self.manifest(versions[-1])
+        return self.manifest(self._newest_version())
+
+    def wanted(self) -> Activation:
+        """The version to serve. It may prove unusable: that is for whoever loads it to report."""
+        record = self.records.latest()
+        if record.pinned is not None:
+            return Activation(record.epoch, record.pinned, True)
+        return Activation(record.epoch, self._newest_version(), False)
+
+    def activate(self, version: int | None) -> Activation:
+        """Pin a version, or with None follow the newest again."""
+        while True:
+            last = self.records.latest()
+            target = self._newest_version() if version is None else version
+            if version is not None:
+                self._check_can_pin(version, last)
+            record = Record(last.number + 1, last.epoch + 1, version, last.retired)
+            if self.records.append(record):
+                return Activation(record.epoch, target, version is not None)
+
+    def chain(self, version: int) -> list[Manifest]:
+        """The full version that this one builds on, then each row update up to this one."""
+        chain = [self.manifest(version)]
+        while chain[-1].parent is not None:
+            chain.append(self._parent(chain[-1]))
+        chain.reverse()
+        if len(self._by_uid) > len(chain) + _MAX_SPARE_MANIFESTS:
+            self._by_uid = {link.uid: link for link in chain[:-1]}
+        return chain
+
+    def check_size(self, manifest: Manifest) -> None:
+        """Refuses a version whose data file is not all there."""
+        name = manifest.data_path
+        check_size(manifest, self.files.size(name), self.files.describe(name))
+
+    def publish(
+        self, schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap] = {}
+    ) -> Manifest:
+        """Add the next version, streaming its rows. On any failure, nothing is added.
+
+        Writers may run at once: each gets a number of its own, in the order in which they finish.
+        """
+        for table in schema.tables:
+            if not all(math.isfinite(w) for weights in table.position_weights for w in weights):
+                raise InvalidModel(f"table {table.name!r}: a position weight is not finite")
+        return self.append(schema, full_tensors(schema, rows, id_maps), Lineage)
+
+    def append(
+        self, schema: Schema, tensors: Sequence[Tensor], lineage: Callable[[], Lineage]
+    ) -> Manifest:
+        """Write a data file, and commit it under the next number.
+
+        `lineage` is asked before each try, and may raise. The try succeeds only if no version has
+        been added since, so its answer still holds.
+        """
+        self._refuse_version_folder()
+        self._identity()  # Fail before the long write, not after it.
+        uid = uuid.uuid4().hex
+        file = f"rows-{uid}.safetensors"
+        writer = DataFileWriter(tensors)
+        with self.files.draft(uid, self._find_newest(), writer.size) as draft:
+            draft.write(file, writer.stream())
+            while True:
+                version = max(self._numbers(), default=0) + 1
+                model_id, name = self._identity()
+                chosen = lineage()
+                parent = chosen.parent
+                manifest = Manifest(
+                    model_id=model_id,
+                    name=name,
+                    version=version,
+                    uid=uid,
+                    created=datetime.now(UTC).isoformat(timespec="seconds"),
+                    schema=schema,
+                    data=writer.written(file, draft.in_data_folder),
+                    parent=parent.uid if parent else None,
+                    parent_version=parent.version if parent else None,
+                    requires=requirements(schema, is_update=parent is not None),
+                    is_behind=chosen.is_behind,
+                )
+                if draft.commit(version, encode_manifest(manifest)):
+                    return manifest
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Meanwhile, a prune spares the newest version, and all that follow it."""
+        with self.files.draft(uuid.uuid4().hex, self._newest_version(), 0):
+            yield
+
+    def _find_newest(self) -> int:
+        """0 if there is none."""
+        for version in reversed(self._numbers()):
+            if not self.files.exists(name := f"{version}/{MANIFEST}"):
+                continue
+            text = self.files.read(name)
+            # A damaged one is still the newest: falling back in silence would hide the damage.
+            with suppress(InvalidModel):
+                if decode_manifest(text).is_behind:
+                    continue
+            return version
+        return 0
+
+    def _newest_version(self) -> int:
+        if version := self._find_newest():
+            return version
         if not self.files.exists():
             raise InvalidModel(f"the model directory {self} does not exist")
         self._refuse_version_folder()
@@ -50,27 +171,30 @@ class ModelDirectory:
             "make one with `shardbag import`"
         )
 
-    def publish(self, schema: Schema, rows: PackedRows) -> Manifest:
-        """Add the next version, streaming its rows. On any failure, nothing is added.
+    def _check_can_pin(self, version: int, last: Record) -> None:
+        if version in last.retired or not self.files.exists(f"{version}/{MANIFEST}"):
+            newest = self._newest_version()
+            raise InvalidModel(
+                f"{self} has no version {version}; its newest is {newest}, "
+                "and `shardbag inspect` lists them all"
+            )
+        for link in self.chain(version):
+            self.check_size(link)
 
-        Writers may run at once: each gets a number of its own, in the order in which they finish.
-        """
-        self._refuse_version_folder()
-        self._identity()  # Fail before the long write, not after it.
-        uid = uuid.uuid4().hex
-        file = f"rows-{uid}.safetensors"
-        writer = DataFileWriter(file, schema)
-        with self.files.draft(writer.size) as draft:
-            draft.write(file, writer.stream(rows))
-            while True:
-                # The number comes first: if nobody takes it, the identity cannot have changed.
-                version = max(self._numbers(), default=0) + 1
-                model_id, name = self._identity()
-                created = datetime.now(UTC).isoformat(timespec="seconds")
-                manifest = Manifest(model_id, name, version, uid, created, schema, writer.written())
-                draft.write(MANIFEST, [encode_manifest(manifest)])
-                if draft.commit(str(version)):
-                    return manifest
+    def _parent(self, child: Manifest) -> Manifest:
+        assert child.parent and child.parent_version
+        if known := self._by_uid.get(child.parent):
+            return known
+        problem = f"version {child.version} is a row update of version {child.parent_version}"
+        try:
+            parent = self._read(child.parent_version)
+        except InvalidModel as error:
+            raise InvalidModel(f"{problem}: {error}") from None
+        if parent.uid != child.parent or parent.schema != child.schema:
+            raise InvalidModel(f"{problem}, but {self} holds another version under that number")
+        # One copy of the schema for the whole chain.
+        self._by_uid[parent.uid] = parent = replace(parent, schema=child.schema)
+        return parent
 
     def _numbers(self) -> list[int]:
         """Every number that is taken, also by a folder that is still being copied in."""

@@ -1,138 +1,66 @@
-"""Every access to a model directory's files, so that another kind of storage replaces only this."""
+"""What a model directory needs of its storage, be that a disk or a bucket."""
 
-import errno
-import fcntl
 import mmap
-import os
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Protocol
 
 from shardbag.core.errors import InvalidModel
-from shardbag.core.sizes import format_bytes
-
-_DRAFT_PREFIX = ".shardbag-draft-"
-
-
-class Draft:
-    """A hidden folder that becomes a version whole, or not at all."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        with (self._path / name).open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def commit(self, folder: str) -> bool:
-        """Take this name, unless another writer has. Durable once it returns."""
-        _sync(self._path)
-        try:
-            self._path.rename(self._path.with_name(folder))
-        except OSError as error:
-            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-                return False
-            raise
-        _sync(self._path.parent)
-        return True
+from shardbag.store.blocks import Block
+from shardbag.store.local_files import LocalFiles
+from shardbag.store.manifest import Manifest
 
 
-class LocalFiles:
-    """A folder on a disk or a mounted volume. Names are relative to it."""
+class Draft(Protocol):
+    """A version in the making, which no reader sees until it is committed."""
 
-    def __init__(self, path: str | Path) -> None:
-        if "://" in str(path):
-            raise InvalidModel(f"{path}: a model directory must be a local path, not a URL")
-        self.root = Path(path)
+    in_data_folder: bool
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None: ...
+
+    def commit(self, version: int, manifest: bytes) -> bool:
+        """Take this number, unless another writer has. Durable once it returns."""
+
+
+class Files(Protocol):
+    """Names are relative to the model directory. Every failure is an `InvalidModel`."""
 
     @property
-    def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.root))
+    def name(self) -> str: ...
 
-    def describe(self, name: str = "") -> str:
-        return str(self.root / name)
+    def describe(self, name: str = "") -> str: ...
 
-    def entries(self) -> list[str]:
-        """The names at the top level: none, if the folder does not exist yet."""
-        with _explained(f"cannot read the model directory {self.root}"):
-            return os.listdir(self.root) if self.root.exists() else []
+    def entries(self, folder: str = "") -> list[str]:
+        """The names in a folder: none, if it does not exist yet."""
 
-    def exists(self, name: str = "") -> bool:
-        with _explained(f"cannot read {self.describe(name)}"):
-            return (self.root / name).exists()
+    def exists(self, name: str = "") -> bool: ...
 
-    def read(self, name: str) -> bytes:
-        with _explained(f"cannot read {self.describe(name)}"):
-            return (self.root / name).read_bytes()
+    def size(self, name: str) -> int: ...
 
-    def map(self, name: str) -> mmap.mmap | bytes:
-        """The whole file, read-only. Pages are read when they are first touched."""
-        with (
-            _explained(f"cannot read {self.describe(name)}"),
-            (self.root / name).open("rb") as file,
-        ):
-            if os.fstat(file.fileno()).st_size == 0:
-                return b""  # which mmap refuses
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    def read(self, name: str, block: Block | None = None) -> bytes: ...
 
-    @contextmanager
-    def draft(self, size: int) -> Iterator[Draft]:
-        """Room for `size` bytes. Whatever was not committed is removed at the end."""
-        with _explained(f"cannot write to the model directory {self.root}"):
-            self.root.mkdir(parents=True, exist_ok=True)
-            with self._writing():
-                self._check_room(size)
-                path = self.root / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}"
-                try:
-                    path.mkdir()
-                    yield Draft(path)
-                finally:
-                    shutil.rmtree(path, ignore_errors=True)
+    def map(self, manifest: Manifest, blocks: Sequence[Block]) -> mmap.mmap:
+        """A data file, read-only. Only these blocks are checked, and only they may be used."""
 
-    def _check_room(self, size: int) -> None:
-        disk = shutil.disk_usage(self.root)
-        # Some mounted file systems report no size at all.
-        if disk.total and size > disk.free:
-            raise InvalidModel(
-                f"the new version needs {format_bytes(size)}, but the disk of {self.root} "
-                f"has only {format_bytes(disk.free)} free"
-            )
+    def create(self, name: str, content: bytes) -> bool:
+        """Write a small file whole and durably, unless it exists."""
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Writers share a lock. One that finds itself alone removes the drafts of killed ones."""
-        lock = os.open(self.root, os.O_RDONLY)
-        try:
-            # Fails while another writer is at work, and where the file system has no such locks.
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for stale in self.root.glob(f"{_DRAFT_PREFIX}*"):
-                    # Renamed first, so that a writer on a machine that does not see this lock
-                    # fails, instead of committing a folder that is half removed.
-                    doomed = stale.rename(self.root / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}")
-                    shutil.rmtree(doomed)
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_SH)
-            yield
-        finally:
-            os.close(lock)
+    def draft(self, uid: str, floor: int, size: int) -> AbstractContextManager[Draft]:
+        """Room for `size` bytes. While it lasts, `floors` lists `floor`."""
+
+    def floors(self) -> list[int]:
+        """For each writer at work, the oldest version that it may need."""
+
+    def remove_version(self, version: int) -> None: ...
+
+    def finished_data(self) -> list[str]:
+        """The files in the data folder whose writers have committed or given up."""
+
+    def remove_data(self, names: Collection[str]) -> None: ...
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _explained(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InvalidModel(f"{action}: {error.strerror or error}") from error
+def open_files(path: str | Path, cache_dir: str | Path | None) -> Files:
+    if "://" in str(path):
+        raise InvalidModel(f"{path}: a model directory must be a local path, not a URL")
+    return LocalFiles(path)

@@ -4,17 +4,22 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from shardbag.core.errors import InvalidModel
 from shardbag.core.schema import Schema, Table
 
 FORMAT = 1
+MANIFEST = "manifest.json"
 # The entries of `requires` that this release understands.
-UNDERSTOOD: frozenset[str] = frozenset()
+UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates"})
 # The integer kernels read a little past the last row, which would crash at the end of a mapping.
 SPARE_BYTES = 128
+ID_BYTES = 8
+# Where data files lie that were written before their version had a number.
+DATA_FOLDER = "data"
 
 # Spelled out, so that a new field of Table cannot change the permanent format by accident.
 _TABLE_FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -27,25 +32,38 @@ _TABLE_FIELDS: dict[str, type | tuple[type, ...]] = {
     "dtype": str,
     "sharding": str,
     "ids_per_bag": (int, float),
+    "ids": str,
+    "position_weights": list,
+    "traffic": list,
 }
 
 
 @dataclass(frozen=True)
 class Extent:
-    """Where a table starts in the data file, and the CRC-32 of each block from there on."""
+    """A run of bytes in the data file, and the CRC-32 of each block from its start on."""
 
     offset: int
+    size: int
     crc32: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """The file that holds a version's rows. `extents` is keyed by table name."""
+    """The file that holds a version's rows. The mappings are keyed by table name."""
 
     name: str
     size: int
     block_bytes: int
     extents: Mapping[str, Extent]
+    """The rows: all of every table, or in a row update the changed ones."""
+    id_maps: Mapping[str, Extent] = field(default_factory=dict)
+    row_ids: Mapping[str, Extent] = field(default_factory=dict)
+    in_data_folder: bool = False
+
+    @property
+    def parts(self) -> dict[str, Mapping[str, Extent]]:
+        """By their names in the manifest and in the file's header."""
+        return {"rows": self.extents, "id_map": self.id_maps, "row_ids": self.row_ids}
 
 
 @dataclass(frozen=True)
@@ -61,8 +79,28 @@ class Manifest:
     data: DataFile
     parent: str | None = None
     """The uid of the version whose rows this one builds on. A full version has none."""
+    parent_version: int | None = None
     requires: tuple[str, ...] = ()
+    is_behind: bool = False
+    """A compaction that row updates overtook. It is a parent to build on, never the newest."""
     format: int = FORMAT
+
+    @property
+    def data_path(self) -> str:
+        """Relative to the model directory."""
+        return f"{DATA_FOLDER if self.data.in_data_folder else self.version}/{self.data.name}"
+
+
+def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
+    """What a reader must understand, lest it serve these tables as plain pooled rows."""
+    needs = {
+        "sequences": any(table.pooling == "none" for table in schema.tables),
+        "raw_ids": any(table.ids not in ("exact", "zch") for table in schema.tables),
+        "zch": any(table.ids == "zch" for table in schema.tables),
+        "position_weights": any(table.position_weights for table in schema.tables),
+        "row_updates": is_update,
+    }
+    return tuple(need for need, needed in needs.items() if needed)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -75,14 +113,32 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "version": manifest.version,
         "uid": manifest.uid,
         "parent": manifest.parent,
+        "parent_version": manifest.parent_version,
+        "is_behind": manifest.is_behind,
         "created": manifest.created,
-        "data": {"file": data.name, "size": data.size, "block_bytes": data.block_bytes},
-        "tables": [
-            {field: getattr(table, field) for field in _TABLE_FIELDS}
-            | {"offset": data.extents[table.name].offset, "crc32": data.extents[table.name].crc32}
-            for table in manifest.schema.tables
-        ],
+        "data": {
+            "file": data.name,
+            "in_data_folder": data.in_data_folder,
+            "size": data.size,
+            "block_bytes": data.block_bytes,
+        },
+        "tables": [_entry(table, data) for table in manifest.schema.tables],
     }
+    return signed(fields)
+
+
+def _entry(table: Table, data: DataFile) -> dict[str, Any]:
+    entry = {name: getattr(table, name) for name in _TABLE_FIELDS}
+    # JSON does not take NumPy's numbers.
+    entry["position_weights"] = [list(map(float, weights)) for weights in table.position_weights]
+    entry["traffic"] = [[int(row), float(share)] for row, share in table.traffic]
+    for part, extents in data.parts.items():
+        if table.name in extents:
+            entry[part] = asdict(extents[table.name])
+    return entry
+
+
+def signed(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields | {"checksum": checksum(fields)}, indent=1).encode() + b"\n"
 
 
@@ -93,10 +149,10 @@ def checksum(fields: Mapping[str, Any]) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
-def decode_manifest(text: bytes) -> Manifest:
+def decode_signed(text: bytes) -> dict[str, Any]:
     """Refuse what is damaged or not understood. The caller adds the file's name to the error."""
     try:
-        fields = json.loads(text)
+        fields: dict[str, Any] = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidModel(f"it is damaged: not valid JSON ({error})") from None
     # Before the checksum, which a later format may compute in another way.
@@ -111,46 +167,88 @@ def decode_manifest(text: bytes) -> Manifest:
         )
     if fields.get("checksum") != checksum(fields):
         raise InvalidModel("it is damaged or was edited: its checksum does not match its content")
+    return fields
+
+
+@lru_cache(maxsize=8)  # A shard reads the same few again and again.
+def decode_manifest(text: bytes) -> Manifest:
+    fields = decode_signed(text)
     entries = _items(fields, "tables", dict)
     schema = Schema(tuple(_table(entry) for entry in entries))
-    return Manifest(
+    manifest = Manifest(
         model_id=_field(fields, "model_id", str),
         name=_field(fields, "name", str),
         version=_field(fields, "version", int),
         uid=_field(fields, "uid", str),
         created=_field(fields, "created", str),
         schema=schema,
-        data=_data_file(_field(fields, "data", dict), entries, schema),
+        data=_data_file(_field(fields, "data", dict), entries),
         parent=_field(fields, "parent", (str, type(None))),
+        parent_version=_field(fields, "parent_version", type(None) if _is_full(fields) else int),
         requires=_items(fields, "requires", str),
+        is_behind=_field(fields, "is_behind", bool),
     )
+    if not _is_full(fields) and not 0 < fields["parent_version"] < manifest.version:
+        raise InvalidModel("its parent is not an earlier version")
+    for table in schema.tables:
+        if not _fits(table, manifest):
+            raise InvalidModel(f"the offset or checksums of table {table.name!r} do not fit it")
+    return manifest
+
+
+def _is_full(fields: dict[str, Any]) -> bool:
+    return fields["parent"] is None
 
 
 def _table(entry: dict[str, Any]) -> Table:
-    values = {field: _field(entry, field, kind) for field, kind in _TABLE_FIELDS.items()}
+    values = {name: _field(entry, name, kind) for name, kind in _TABLE_FIELDS.items()}
     values["feature_names"] = _items(entry, "feature_names", str)
+    for name in "position_weights", "traffic":
+        lists = _items(entry, name, list)
+        values[name] = tuple(_items({name: numbers}, name, (int, float)) for numbers in lists)
     return Table(**values)
 
 
-def _data_file(fields: dict[str, Any], entries: tuple[Any, ...], schema: Schema) -> DataFile:
-    extents = {
-        entry["name"]: Extent(_field(entry, "offset", int), _items(entry, "crc32", int))
-        for entry in entries
-    }
+def _data_file(fields: dict[str, Any], entries: tuple[Any, ...]) -> DataFile:
+    def extents(part: str) -> dict[str, Extent]:
+        return {entry["name"]: _extent(entry[part]) for entry in entries if part in entry}
+
     data = DataFile(
         _field(fields, "file", str),
         _field(fields, "size", int),
         _field(fields, "block_bytes", int),
-        extents,
+        extents("rows"),
+        extents("id_map"),
+        extents("row_ids"),
+        _field(fields, "in_data_folder", bool),
     )
     if not re.fullmatch(r"\w[\w.-]*", data.name) or min(data.size, data.block_bytes) < 1:
         raise InvalidModel(f"its 'data' is not valid: {fields}")
-    for table in schema.tables:
-        extent = extents[table.name]
-        inside = 0 <= extent.offset <= data.size - SPARE_BYTES - table.nbytes
-        if not inside or len(extent.crc32) != -(-table.nbytes // data.block_bytes):
-            raise InvalidModel(f"the offset or checksums of table {table.name!r} do not fit it")
     return data
+
+
+def _extent(fields: Any) -> Extent:
+    offset, size = _field(fields, "offset", int), _field(fields, "size", int)
+    return Extent(offset, size, _items(fields, "crc32", int))
+
+
+def _fits(table: Table, manifest: Manifest) -> bool:
+    data = manifest.data
+    found = {part: held[table.name] for part, held in data.parts.items() if table.name in held}
+    if manifest.parent is None:
+        sizes = {"rows": table.nbytes}
+        if table.ids == "zch":
+            sizes["id_map"] = 2 * ID_BYTES * table.num_embeddings
+    elif "row_ids" in found:
+        count = found["row_ids"].size // ID_BYTES
+        sizes = {"rows": count * table.row_bytes, "row_ids": count * ID_BYTES}
+    else:
+        sizes = {}
+    return sizes == {part: extent.size for part, extent in found.items()} and all(
+        0 <= extent.offset <= data.size - SPARE_BYTES - extent.size
+        and len(extent.crc32) == -(-extent.size // data.block_bytes)
+        for extent in found.values()
+    )
 
 
 def _field(fields: Any, key: str, kind: type | tuple[type, ...]) -> Any:
@@ -159,5 +257,5 @@ def _field(fields: Any, key: str, kind: type | tuple[type, ...]) -> Any:
     return fields[key]
 
 
-def _items(fields: Any, key: str, kind: type) -> tuple[Any, ...]:
+def _items(fields: Any, key: str, kind: type | tuple[type, ...]) -> tuple[Any, ...]:
     return tuple(_field({key: item}, key, kind) for item in _field(fields, key, list))

@@ -28,13 +28,20 @@ def chunk_ranges(table: Table) -> Iterator[tuple[int, int]]:
 
 
 def pack_rows(
-    rows: NDArray[Any], dtype: Dtype, *, table: str | None = None, first_row: int = 0
+    rows: NDArray[Any],
+    dtype: Dtype,
+    *,
+    table: str | None = None,
+    first_row: int = 0,
+    row_ids: NDArray[np.int64] | None = None,
 ) -> NDArray[np.uint8]:
     """Turn `[n, dim]` floats into `[n, row_bytes]` bytes, or refuse a value that would be lost.
 
-    `table` and `first_row` only tell that error where the rows are from.
+    `table`, and `first_row` or `row_ids`, only tell that error where the rows are from.
     """
-    _check_values(rows, dtype, table, first_row)
+    _check_values(
+        rows, dtype, table, range(first_row, first_row + len(rows)) if row_ids is None else row_ids
+    )
     count, dim = rows.shape
     packed = np.zeros((count, row_bytes(dtype, dim)), np.uint8)
     if dtype in _FLOATS:
@@ -78,7 +85,9 @@ def _quantize(
     return scale, bias, codes.astype(np.uint8)
 
 
-def _check_values(rows: NDArray[Any], dtype: Dtype, table: str | None, first_row: int) -> None:
+def _check_values(
+    rows: NDArray[Any], dtype: Dtype, table: str | None, row_ids: range | NDArray[np.int64]
+) -> None:
     # Scale and bias are fp16, and CUDA dequantizes in fp16, so its range binds the integers too.
     limit = float(np.finfo(np.float32).max) if dtype == "fp32" else _FP16_MAX
     # A NaN anywhere makes both ends NaN, and the comparisons false.
@@ -93,4 +102,4 @@ def _check_values(rows: NDArray[Any], dtype: Dtype, table: str | None, first_row
         reason = f"{dtype} holds values up to {limit:g}"
         reason += "" if dtype == "fp32" else ", so store this table as fp32"
     source = "" if table is None else f"table {table!r}: "
-    raise InvalidModel(f"{source}row {first_row + row}, column {column} is {value:g}; {reason}")
+    raise InvalidModel(f"{source}row {row_ids[int(row)]}, column {column} is {value:g}; {reason}")

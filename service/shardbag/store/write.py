@@ -8,13 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows
 
 
-def write_model(path: str | Path, schema: Schema, rows: Mapping[str, NDArray[Any]]) -> Manifest:
+def write_model(
+    path: str | Path,
+    schema: Schema,
+    rows: Mapping[str, NDArray[Any]],
+    id_maps: Mapping[str, IdMap] = {},
+) -> Manifest:
     """Add the next version. `rows` has a `[num_embeddings, embedding_dim]` array for each table."""
     for table in schema.tables:
         shape = (table.num_embeddings, table.embedding_dim)
@@ -27,4 +33,4 @@ def write_model(path: str | Path, schema: Schema, rows: Mapping[str, NDArray[Any
             chunk = rows[table.name][start:stop]
             yield pack_rows(chunk, table.dtype, table=table.name, first_row=start)
 
-    return ModelDirectory(path).publish(schema, packed)
+    return ModelDirectory(path).publish(schema, packed, id_maps)

@@ -1,0 +1,67 @@
+"""The numbered records that say which version is pinned. The highest counts."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardbag.core.errors import InvalidModel
+from shardbag.store.files import Files
+from shardbag.store.manifest import FORMAT, decode_signed, signed
+
+_FOLDER = "activations"
+
+
+class Activation(NamedTuple):
+    """Which version should be served. Of two, the later has the greater (epoch, version)."""
+
+    epoch: int
+    version: int
+    is_pinned: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int = 0
+    epoch: int = 0
+    pinned: int | None = None
+    retired: tuple[int, ...] = ()
+    """Versions that a prune is removing. It says so here first, so that nobody pins one."""
+
+
+class Records:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._last_seen = 0
+
+    def latest(self) -> Record:
+        number = self._last_seen
+        if not number or not self._files.exists(_name(number)):
+            names = self._files.entries(_FOLDER)
+            matches = (re.fullmatch(r"([1-9][0-9]*)\.json", name) for name in names)
+            number = max((int(match[1]) for match in matches if match), default=0)
+        # Numbers have no gaps, so a poll need not list them all.
+        while number and self._files.exists(_name(number + 1)):
+            number += 1
+        self._last_seen = number
+        return self._read(number) if number else Record()
+
+    def append(self, record: Record) -> bool:
+        """False if another writer took its number: look again, and decide again."""
+        fields = {"epoch": record.epoch, "pinned": record.pinned, "retired": record.retired}
+        content = signed({"format": FORMAT, "requires": []} | fields)
+        return self._files.create(_name(record.number), content)
+
+    def _read(self, number: int) -> Record:
+        text = self._files.read(_name(number))
+        try:
+            fields = decode_signed(text)
+            return Record(number, fields["epoch"], fields["pinned"], tuple(fields["retired"]))
+        except (InvalidModel, KeyError) as error:
+            raise InvalidModel(
+                f"cannot use {self._files.describe(_name(number))}: {error}; "
+                "restore or remove it, then run `shardbag activate`"
+            ) from None
+
+
+def _name(number: int) -> str:
+    return f"{_FOLDER}/{number}.json"

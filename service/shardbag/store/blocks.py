@@ -1,0 +1,67 @@
+"""The checksummed blocks of a data file: which ones hold what, and whether they are intact."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from shardbag.core.errors import InvalidModel
+from shardbag.store.manifest import Manifest
+
+_THREADS = 8
+
+
+class Block(NamedTuple):
+    start: int
+    stop: int
+    crc32: int
+    content: str
+    """What it holds, for an error."""
+
+    def matches(self, data: bytes | memoryview) -> bool:
+        return len(data) == self.stop - self.start and zlib.crc32(data) == self.crc32
+
+    def check(self, data: bytes | memoryview, path: str) -> None:
+        if not self.matches(data):
+            raise InvalidModel(
+                f"{path} is corrupt: {self.content} do not match their checksum; "
+                "restore the file, or import again"
+            )
+
+
+def blocks_of(
+    manifest: Manifest, part: str, table: str, start: int = 0, stop: int | None = None
+) -> list[Block]:
+    """The blocks that hold bytes `start` to `stop` of one part of a table; by default, all."""
+    extent, step = manifest.data.parts[part][table], manifest.data.block_bytes
+    row_bytes = manifest.schema.by_name[table].row_bytes
+    blocks = []
+    for low in range(start - start % step, extent.size if stop is None else stop, step):
+        high = min(low + step, extent.size)
+        if part == "rows" and manifest.parent is None:
+            content = f"rows {low // row_bytes} to {(high - 1) // row_bytes} of table {table!r}"
+        else:
+            content = f"the {'changed rows' if part == 'rows' else 'ids'} of table {table!r}"
+        crc32 = extent.crc32[low // step]
+        blocks.append(Block(extent.offset + low, extent.offset + high, crc32, content))
+    return blocks
+
+
+def for_each(blocks: Iterable[Block], work: Callable[[Block], None]) -> None:
+    """On several threads, as checksums and downloads release the GIL. Ends at the first error."""
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        list(pool.map(work, blocks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def check_size(manifest: Manifest, size: int, path: str) -> None:
+    if size == manifest.data.size:
+        return
+    fault = "truncated" if size < manifest.data.size else "too long"
+    message = f"{path} is {fault}: it has {size} bytes, and its manifest says {manifest.data.size}"
+    for table, extent in manifest.data.extents.items():
+        if extent.offset + extent.size > size:
+            raise InvalidModel(f"{message}; rows are missing from table {table!r} on")
+    raise InvalidModel(message)
