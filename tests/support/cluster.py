@@ -29,7 +29,8 @@ _direct = urllib.request.ProxyHandler({})
 
 
 def free_port():
-    for port in _ports:
+    while True:
+        port = next(_ports)
         with socket.socket() as probe:
             try:
                 probe.bind(("0.0.0.0", port))
