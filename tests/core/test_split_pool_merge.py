@@ -12,6 +12,7 @@ from shardbag.core.merge import merge
 from shardbag.core.model import Model
 from shardbag.core.plan import Piece, Plan
 from shardbag.core.planner import make_plan
+from shardbag.core.prepare import prepare
 from shardbag.core.request import Options
 from shardbag.core.route import Route
 from shardbag.core.schema import Schema, Table
@@ -66,14 +67,14 @@ def look_up(model, shards, request, turn):
     route = Route(
         model.schema, model.plan, request.signature(), frozenset(range(len(shards))), turn
     )
-    blocks = []
-    for slot, group in groupby(split(route, request), lambda work: work.leg.shard):
+    blocks, prepared = [], prepare(route, request)
+    for slot, group in groupby(split(route, prepared), lambda work: work.leg.shard):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
         checked = [shard.validator.check(decode_bags(bags)) for bags in message.bags]
         data = asyncio.run(workers.Workers(2, lambda _: None).pool(shard.pooler, checked, math.inf))
         blocks += decode_blocks(work, memoryview(b"".join(data)))
-    return route, merge(route, request, blocks)
+    return route, merge(route, prepared, blocks, 1, []).values
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -129,7 +130,8 @@ PLAN = Plan(
 
 def work_for(features, live=(0, 1, 2), turn=0):
     request = make_request(features, None, None, Options(), "")
-    return split(Route(SCHEMA, PLAN, request.signature(), frozenset(live), turn), request)
+    route = Route(SCHEMA, PLAN, request.signature(), frozenset(live), turn)
+    return split(route, prepare(route, request))
 
 
 def shards_called(features, **options):

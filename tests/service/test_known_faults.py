@@ -87,12 +87,15 @@ def test_a_variable_batch_is_never_read_as_a_uniform_one(client, cluster):
         stride_per_key_per_rank=[[1], [3]],
         inverse_indices=(["sum", "mean"], torch.tensor([[0, 0, 0], [0, 1, 2]])),
     )
-    with pytest.raises(InvalidRequest, match="batch sizes of their own"):
-        client.lookup(kjt)
-    tensor = {"keys": ["sum", "mean"], "batch_size_per_key": [1, 3], "values": bytes(32)}
-    tensor["lengths"] = np.ones(4, "i4").tobytes()
-    with pytest.raises(grpc.RpcError, match="batch sizes of their own"):
-        unary_lookup(cluster.address, LookupRequest(batch_size=2, features=[tensor]))
+    assert client.lookup(kjt).values.tolist() == [[1, 1, 2, 2], [1, 1, 3, 3], [1, 1, 4, 4]]
+    with pytest.raises(InvalidRequest, match="'sum' has 1 bags for a batch of 3, and no inverse"):
+        client.lookup(JaggedBatch(kjt.keys(), [0] * 4, [1] * 4, batch_size_per_key=[1, 3]))
+
+    tensor = {"keys": ["sum", "mean"], "batch_size_per_key": [1, 3]}
+    tensor |= {"values": np.arange(4).tobytes(), "lengths": np.ones(4, "i4").tobytes()}
+    response = unary_lookup(cluster.address, LookupRequest(batch_size=2, features=[tensor]))
+    assert [(group.batch_size, group.outputs) for group in response.groups] == [(1, [0]), (3, [1])]
+    assert np.frombuffer(response.values, "f4").tolist() == [1, 1, 2, 2, 3, 3, 4, 4]
 
 
 def test_the_last_row_of_a_table_of_more_than_two_billion_elements(tmp_path):

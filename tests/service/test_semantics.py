@@ -121,7 +121,7 @@ ONE = JaggedBatch(["sum"], [0], [1])
         ({"\ud800": [[0]]}, None, "not valid text|unknown feature"),
         ([ONE, ONE], None, "'sum' is given twice"),
         ([ONE, JaggedBatch(["mean"], [], [0, 0])], None, "'mean' has 2 samples, but .* is 1"),
-        ({"sum": [[1.5]]}, None, "feature 'sum': 1.5 is not a signed 64-bit integer"),
+        ({"sum": [[1.5]]}, None, "feature 'sum': 1.5 is not a 64-bit integer"),
         ({"sum": [[2**64]]}, None, "feature 'sum': 18446744073709551616 is not"),
         ({"big": [[], [1000]]}, None, r"'big': id 1000 \(sample 1\) .* 'big', which has 1000 rows"),
         ({"big": [[-1]]}, None, "'big': id -1 "),

@@ -16,6 +16,7 @@ from shardbag.core.model import Model
 from shardbag.core.numbers import as_timeout
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import ReplyDtype
+from shardbag.core.variable import expand
 from shardbag.fanout.batcher import Batcher
 from shardbag.fanout.peers import targets_of
 from shardbag.wire.models import as_json
@@ -68,6 +69,7 @@ class AsyncClient:
         features: Features,
         weights: BagsByFeature | None = None,
         *,
+        inverse_indices: BagsByFeature | None = None,
         batch_size: int | None = None,
         version: int | None = None,
         tables: Sequence[str] | None = None,
@@ -80,6 +82,7 @@ class AsyncClient:
 
         `features` is a dict with one list of ids for each sample, a `JaggedBatch`, a TorchRec
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
+        So does `inverse_indices`: for features with fewer bags, which bag each sample has.
         """
         options = self._options
         if version is not None or tables is not None or dtype is not None or allow_partial:
@@ -93,13 +96,18 @@ class AsyncClient:
         ):
             raise InvalidRequest("request_id must be printable text of at most 128 characters")
         try:
-            request = make_request(features, weights, batch_size, options, request_id)
+            request = make_request(
+                features, weights, batch_size, options, request_id, inverse_indices
+            )
             batcher = self._connected().batcher
             self._gate.enter(size := 8 * request.num_ids)
             try:
-                return await batcher.lookup(request, time.monotonic() + seconds)
+                pooled = await batcher.lookup(request, time.monotonic() + seconds)
             finally:
                 self._gate.leave(size)
+            if request.inverse is not None:
+                expand(pooled, request.inverse, request.batch_size)
+            return pooled
         except Error as error:
             error.request_id = request_id
             raise

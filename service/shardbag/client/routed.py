@@ -8,9 +8,10 @@ from shardbag.core.request import Request
 from shardbag.fanout.exchange import RetryBudget, exchange
 from shardbag.fanout.peers import Peers, Target
 from shardbag.v1 import embeddings_pb2, model_pb2, stream_pb2
+from shardbag.wire.answers import decode_response
 from shardbag.wire.channels import ROUTER_STREAM
 from shardbag.wire.connection import ConnectionLost, Outgoing, Received
-from shardbag.wire.lookups import decode_response, encode_request
+from shardbag.wire.lookups import encode_request
 from shardbag.wire.models import decode_model
 from shardbag.wire.security import Security
 

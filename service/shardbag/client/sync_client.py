@@ -90,6 +90,7 @@ class Client:
         features: Features,
         weights: BagsByFeature | None = None,
         *,
+        inverse_indices: BagsByFeature | None = None,
         batch_size: int | None = None,
         version: int | None = None,
         tables: Sequence[str] | None = None,
@@ -103,6 +104,7 @@ class Client:
             self._client.lookup(
                 features,
                 weights,
+                inverse_indices=inverse_indices,
                 batch_size=batch_size,
                 version=version,
                 tables=tables,

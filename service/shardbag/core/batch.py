@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.jagged import Integers, are_lengths_of, offsets_of
+from shardbag.core.jagged import Integers, are_lengths_of, offsets_of, take_runs
 from shardbag.core.numbers import as_count, as_integers, as_weights
 from shardbag.core.schema import first_repeated
+from shardbag.core.variable import InverseIndices, as_inverse_indices
 
 
 class JaggedBatch:
@@ -21,15 +22,23 @@ class JaggedBatch:
     bags [7, 8] and [], and "b" has [3] and [4]. Give `lengths` or `offsets`. `batch_size` is
     needed only when there are no keys. Contiguous int32 and int64 arrays are neither copied nor
     changed.
+
+    In a variable batch, `batch_size_per_key` gives each key its own number of bags, and
+    `inverse_indices`, by key or as one row for each key, says which of them each sample has.
     """
 
-    __slots__ = ("batch_size", "keys", "lengths", "values", "weights")
+    __slots__ = (
+        *("keys", "values", "lengths", "weights"),
+        *("batch_size", "batch_size_per_key", "inverse_indices"),
+    )
 
     keys: tuple[str, ...]
     values: Integers
     lengths: Integers
     weights: NDArray[np.float32] | None
     batch_size: int
+    batch_size_per_key: tuple[int, ...] | None
+    inverse_indices: InverseIndices | None
 
     def __init__(
         self,
@@ -40,16 +49,35 @@ class JaggedBatch:
         offsets: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         batch_size: int | None = None,
+        batch_size_per_key: Sequence[int] | None = None,
+        inverse_indices: Any = None,
     ) -> None:
         self.keys = _as_keys(keys)
         self.values = as_integers(values, "values")
         self.lengths = _as_lengths(lengths, offsets)
         self.weights = None if weights is None else as_weights(weights, "weights")
+        self.batch_size_per_key = self.inverse_indices = None
+        self.batch_size = len(self.lengths) // len(self.keys) if self.keys else 0
+        if batch_size_per_key is not None or inverse_indices is not None:
+            self._make_variable(batch_size_per_key, inverse_indices)
         if batch_size is not None:
             self.batch_size = as_count(batch_size, "batch_size")
-        else:
-            self.batch_size = len(self.lengths) // len(self.keys) if self.keys else 0
         self._check()
+
+    def _make_variable(self, batch_size_per_key: Any, inverse_indices: Any) -> None:
+        sizes = [self.batch_size] * len(self.keys)
+        if batch_size_per_key is not None:
+            sizes = as_integers(batch_size_per_key, "batch_size_per_key").tolist()
+        if len(sizes) != len(self.keys) or min(sizes, default=0) < 0:
+            raise InvalidRequest(
+                f"batch_size_per_key needs a count for each of {len(self.keys)} keys, "
+                f"not {sizes!r:.80}"
+            )
+        self.batch_size_per_key, self.batch_size = tuple(sizes), max(sizes, default=0)
+        if inverse_indices is not None:
+            bags_per_key = dict(zip(self.keys, sizes, strict=True))
+            self.inverse_indices = as_inverse_indices(inverse_indices, bags_per_key)
+            self.batch_size = next(map(len, self.inverse_indices.values()), self.batch_size)
 
     @classmethod
     def _unchecked(
@@ -63,15 +91,19 @@ class JaggedBatch:
         batch = cls.__new__(cls)
         batch.keys, batch.values, batch.lengths = keys, values, lengths
         batch.weights, batch.batch_size = weights, batch_size
+        batch.batch_size_per_key = batch.inverse_indices = None
         return batch
 
     def _check(self) -> None:
         """Refuse sizes that disagree."""
         lengths, count = self.lengths, len(self.values)
-        if len(lengths) != len(self.keys) * self.batch_size:
+        sizes = self.batch_size_per_key
+        needed = len(self.keys) * self.batch_size if sizes is None else sum(sizes)
+        if len(lengths) != needed:
+            batch = f"a batch of {self.batch_size}" if sizes is None else "batch_size_per_key"
             raise InvalidRequest(
                 f"{_named(self.keys)}: {len(lengths)} lengths do not fit {len(self.keys)} keys; "
-                f"a batch of {self.batch_size} needs {len(self.keys) * self.batch_size}"
+                f"{batch} needs {needed}"
             )
         if not are_lengths_of(lengths, count):
             raise InvalidRequest(self._what_is_wrong_with_lengths())
@@ -82,8 +114,9 @@ class JaggedBatch:
 
     def _what_is_wrong_with_lengths(self) -> str:
         if len(negative := np.flatnonzero(self.lengths < 0)):
-            key, sample = divmod(int(negative[0]), self.batch_size)
-            length = self.lengths[negative[0]]
+            first_bags = self._first_bags()
+            key = int(first_bags.searchsorted(negative[0], "right")) - 1
+            sample, length = negative[0] - first_bags[key], self.lengths[negative[0]]
             return f"feature {self.keys[key]!r}: length {length} (sample {sample}) is negative"
         return (
             f"{_named(self.keys)}: the lengths sum to {sum(self.lengths.tolist())}, "
@@ -105,16 +138,61 @@ class JaggedBatch:
             raise InvalidRequest(
                 f"segments {counts} cover {sum(counts)} keys, but the batch has {len(self.keys)}"
             )
-        offsets, size = self.offsets, self.batch_size
+        first_bags, bounds = self._first_bags(), self._key_bounds()
         parts = []
         for first, last in pairwise(accumulate(counts, initial=0)):
-            ids = slice(offsets[first * size], offsets[last * size])
+            keys, ids = self.keys[first:last], slice(bounds[first], bounds[last])
             weights = None if self.weights is None else self.weights[ids]
-            lengths = self.lengths[first * size : last * size]
-            parts.append(
-                self._unchecked(self.keys[first:last], self.values[ids], lengths, weights, size)
-            )
+            lengths = self.lengths[first_bags[first] : first_bags[last]]
+            part = self._unchecked(keys, self.values[ids], lengths, weights, self.batch_size)
+            if self.batch_size_per_key is not None:
+                part.batch_size_per_key = self.batch_size_per_key[first:last]
+            if (inverse := self.inverse_indices) is not None:
+                part.inverse_indices = {key: inverse[key] for key in keys if key in inverse}
+            parts.append(part)
         return parts
+
+    def _first_bags(self) -> NDArray[np.int64]:
+        """Where each key's bags start in `lengths`, and where the last end."""
+        sizes = self.batch_size_per_key or [self.batch_size] * len(self.keys)
+        return offsets_of(np.array(sizes, np.int64))
+
+    def _key_bounds(self) -> NDArray[np.int64]:
+        """Where each key's ids start in `values`, and where the last end."""
+        if self.batch_size and self.batch_size_per_key is None:
+            return self.offsets[:: self.batch_size]
+        return self.offsets[self._first_bags()]
+
+    def _lengths_of(self, key: int) -> Integers:
+        """The lengths of the key at this position, in a batch that is not variable."""
+        return self.lengths[key * self.batch_size : (key + 1) * self.batch_size]
+
+    def _take(self, keys: Integers) -> Self:
+        """A copy of the keys at these positions, which have the same number of bags."""
+        bags, ids = self._first_bags(), self._key_bounds()
+        sizes, runs = np.diff(bags)[keys], (ids[keys], np.diff(ids)[keys])
+        return self._unchecked(
+            tuple([self.keys[key] for key in keys.tolist()]),
+            take_runs(self.values, *runs),
+            take_runs(self.lengths, bags[keys], sizes),
+            None if self.weights is None else take_runs(self.weights, *runs),
+            int(sizes[0]),
+        )
+
+    def _keep(self, positions: Integers) -> Self:
+        """A copy with only the ids at these rising positions in `values`."""
+        lengths = np.diff(positions.searchsorted(self.offsets))
+        weights = None if self.weights is None else self.weights[positions]
+        return self._unchecked(self.keys, self.values[positions], lengths, weights, self.batch_size)
+
+    def _by_batch_size(self) -> list[Self]:
+        """The keys, in batches that are not variable."""
+        if (sizes := self.batch_size_per_key) is None:
+            return [self] if self.keys else []
+        if len(distinct := dict.fromkeys(sizes)) == 1:
+            return [self._unchecked(self.keys, self.values, self.lengths, self.weights, sizes[0])]
+        self._check()
+        return [self._take(np.flatnonzero(np.equal(sizes, size))) for size in distinct]
 
     def __repr__(self) -> str:
         return (

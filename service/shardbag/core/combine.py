@@ -1,13 +1,13 @@
 """Many requests as one, and their answer as many again."""
 
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.jagged import as_unsigned, take_runs
-from shardbag.core.pooled import Pooled
+from shardbag.core.jagged import as_unsigned, offsets_of, take_runs
+from shardbag.core.pooled import Pooled, SequenceOutput
 from shardbag.core.request import Request
 
 
@@ -48,11 +48,12 @@ def _combine_batches(batches: list[JaggedBatch], starts: list[int], size: int) -
 
 
 def separate(pooled: Pooled, requests: list[Request]) -> list[Pooled]:
-    """Each request's own rows of the answer to `combine(requests)`."""
+    """Each one's rows of an answer to `combine(requests)`, in which nothing is missing."""
     keys, dims, values, version = pooled.keys, pooled.dims, pooled.values, pooled.version
-    answers, start = [], 0
-    for request in requests:
-        stop = start + request.batch_size
-        answers.append(Pooled(keys[:], dims[:], values[start:stop], version, pooled.missing[:]))
-        start = stop
+    spans = list(pairwise(accumulate([request.batch_size for request in requests], initial=0)))
+    answers = [Pooled(keys[:], dims[:], values[a:b], version, [], {}) for a, b in spans]
+    for name, (rows, lengths) in pooled.sequences.items():
+        offsets = offsets_of(lengths)
+        for answer, (a, b) in zip(answers, spans, strict=True):
+            answer.sequences[name] = SequenceOutput(rows[offsets[a] : offsets[b]], lengths[a:b])
     return answers

@@ -20,6 +20,7 @@ class KeyedJaggedTensor(Protocol):
     def lengths(self) -> Any: ...
     def weights_or_none(self) -> Any: ...
     def stride(self) -> int: ...
+    def stride_per_key(self) -> list[int]: ...
     def variable_stride_per_key(self) -> bool: ...
     def inverse_indices_or_none(self) -> Any: ...
 
@@ -28,10 +29,6 @@ BagsByFeature = Mapping[str, Any]
 Batch = JaggedBatch | KeyedJaggedTensor
 Features = BagsByFeature | Batch | Sequence[Batch]
 
-VARIABLE_BATCH_REFUSAL = (
-    "keys with batch sizes of their own are not supported yet; expand them to one batch size"
-)
-
 
 def make_request(
     features: Features,
@@ -39,25 +36,38 @@ def make_request(
     batch_size: int | None,
     options: Options,
     request_id: str,
+    inverse_indices: BagsByFeature | None = None,
 ) -> Request:
-    if isinstance(features, JaggedBatch) and weights is None:
-        batches = [features]
-    elif isinstance(features, Mapping):
-        batches = _from_bags(features, {} if weights is None else weights)
-    elif weights is not None:
-        raise InvalidRequest("`weights` goes with a dict of features; a batch carries its own")
-    else:
-        batches = list(
-            map(_as_batch, features if isinstance(features, list | tuple) else [features])
-        )
+    is_plain = weights is None and inverse_indices is None and batch_size is None
+    if is_plain and isinstance(features, JaggedBatch) and features.batch_size_per_key is None:
+        return Request(features._by_batch_size(), features.batch_size, options, (request_id,))
+    batches = _as_batches(features, weights, inverse_indices)
 
     # A batch with no keys and no samples says nothing about the batch size.
     sizes = [batch.batch_size for batch in batches if batch.keys or batch.batch_size]
+    inverse = {key: row for b in batches for key, row in (b.inverse_indices or {}).items()}
+    is_variable = any(batch.batch_size_per_key for batch in batches)
+    if is_variable:
+        sizes = [len(row) for row in inverse.values()] or [max(sizes)]
     size = (sizes or [0])[0] if batch_size is None else as_count(batch_size, "batch_size")
-    request = Request([batch for batch in batches if batch.keys], size, options, (request_id,))
-    if sizes.count(size) != len(sizes):
-        raise InvalidRequest(f"the batch size is {size}, but batches of sizes {sizes} were given")
+    parts = [part for batch in batches for part in batch._by_batch_size()]
+    request = Request(
+        parts, size, options, (request_id,), is_variable, inverse if is_variable else None
+    )
+    if others := set(sizes) - {size}:
+        raise InvalidRequest(f"the batch size is {size}, but a batch has {min(others)} samples")
     return request
+
+
+def _as_batches(
+    features: Features, weights: BagsByFeature | None, inverse_indices: BagsByFeature | None
+) -> list[JaggedBatch]:
+    if isinstance(features, Mapping):
+        return _from_bags(features, {} if weights is None else weights, inverse_indices)
+    if weights is not None or inverse_indices is not None:
+        name = "inverse_indices" if weights is None else "weights"
+        raise InvalidRequest(f"`{name}` goes with a dict of features; a batch carries its own")
+    return list(map(_as_batch, features if isinstance(features, list | tuple) else [features]))
 
 
 def make_options(model: Any, version: Any, tables: Any, dtype: Any, allow_partial: Any) -> Options:
@@ -91,35 +101,48 @@ def _as_batch(given: Any) -> JaggedBatch:
     kjt: KeyedJaggedTensor = given
     if not kjt.keys():
         return JaggedBatch([], [], [], batch_size=kjt.stride())
-    if kjt.variable_stride_per_key() or kjt.inverse_indices_or_none() is not None:
-        raise InvalidRequest(VARIABLE_BATCH_REFUSAL)
+    inverse = None
+    if (by_key := kjt.inverse_indices_or_none()) is not None:
+        wanted = set(kjt.keys())
+        inverse = {key: row for key, row in zip(*by_key, strict=False) if key in wanted}
+    is_variable = inverse is not None or kjt.variable_stride_per_key()
     return JaggedBatch(
         kjt.keys(),
         kjt.values(),
         kjt.lengths(),
         weights=kjt.weights_or_none(),
-        batch_size=kjt.stride(),
+        batch_size=None if is_variable else kjt.stride(),
+        batch_size_per_key=kjt.stride_per_key() if is_variable else None,
+        inverse_indices=inverse,
     )
 
 
-def _from_bags(features: BagsByFeature, weights: BagsByFeature) -> list[JaggedBatch]:
-    if not isinstance(weights, Mapping):
-        raise InvalidRequest("weights must map feature names to one list of weights for each bag")
-    for name in weights:
-        if name not in features:
-            raise InvalidRequest(f"there are weights for feature {name!r}, but no ids")
+def _from_bags(
+    features: BagsByFeature, weights: BagsByFeature, inverse: BagsByFeature | None
+) -> list[JaggedBatch]:
+    for what, given in (
+        ("weights", weights),
+        ("inverse_indices", {} if inverse is None else inverse),
+    ):
+        if not isinstance(given, Mapping):
+            raise InvalidRequest(f"{what} must map feature names to lists, not be {given!r:.80}")
+        for name in given:
+            if name not in features:
+                raise InvalidRequest(f"there are {what} for feature {name!r}, but no ids")
     unweighted = [name for name in features if name not in weights]
     weighted = [name for name in features if name in weights]
-    return [_join(keys, features, weights) for keys in (unweighted, weighted) if keys]
+    return [_join(keys, features, weights, inverse) for keys in (unweighted, weighted) if keys]
 
 
-def _join(keys: list[str], features: BagsByFeature, weights: BagsByFeature) -> JaggedBatch:
+def _join(
+    keys: list[str], features: BagsByFeature, weights: BagsByFeature, inverse: BagsByFeature | None
+) -> JaggedBatch:
     lengths: list[list[int]] = []
     ids, scores = [], []
     for key in keys:
         what = f"feature {key!r}"
         sizes, flat = _flatten(features[key], what)
-        if lengths and len(sizes) != len(lengths[0]):
+        if lengths and len(sizes) != len(lengths[0]) and not inverse:
             raise InvalidRequest(
                 f"{what} has {len(sizes)} samples, but feature {keys[0]!r} has {len(lengths[0])}"
             )
@@ -132,8 +155,10 @@ def _join(keys: list[str], features: BagsByFeature, weights: BagsByFeature) -> J
     return JaggedBatch(
         keys,
         np.concatenate(ids),
-        np.array(lengths, np.int64).ravel(),
+        np.fromiter(chain.from_iterable(lengths), np.int64),
         weights=np.concatenate(scores) if scores else None,
+        batch_size_per_key=list(map(len, lengths)) if inverse else None,
+        inverse_indices={key: inverse[key] for key in keys if key in inverse} if inverse else None,
     )
 
 

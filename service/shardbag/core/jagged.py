@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 T = TypeVar("T", bound=np.generic)
 Integers = NDArray[np.signedinteger[Any]]
 
+NO_LIMIT = 2**64 - 1
+
 # From this mean length on, slicing each run costs less than building an index of every element.
 _LONG_RUN = 64
 # Up to this many numbers, Python adds them in less time than NumPy takes to start.
@@ -51,18 +53,21 @@ def take_runs(values: NDArray[T], starts: Integers, counts: Integers) -> NDArray
 def first_outside(ids: Integers, bounds: Integers, limits: NDArray[np.uint64]) -> int | None:
     """The position of the first id that is not in `range(limit)`, given a limit for each run.
 
-    Run `i` is `ids[bounds[i] : bounds[i + 1]]`.
+    Run `i` is `ids[bounds[i] : bounds[i + 1]]`. One whose limit is NO_LIMIT may hold any id.
     """
     if not len(ids):
         return None
     unsigned = as_unsigned(ids)
-    if ids.itemsize == 4:
-        limits = np.minimum(limits, 2**31)
+    # A negative int32 must not pass for a row of a table that has more than 2^31.
+    reach = np.minimum(limits, 2**31) if ids.itemsize == 4 else limits
     starts = bounds[:-1]
     if starts[-1] == len(ids):
         starts = starts[: starts.searchsorted(len(ids))]
     # reduceat gives an empty run its neighbour's first id, so this can only raise a false alarm.
-    if not np.count_nonzero(np.maximum.reduceat(unsigned, starts) >= limits[: len(starts)]):
+    if not np.count_nonzero(np.maximum.reduceat(unsigned, starts) >= reach[: len(starts)]):
         return None
-    outside = np.flatnonzero(unsigned >= limits.repeat(np.diff(bounds)))
+    counts = np.diff(bounds)
+    outside = np.flatnonzero(
+        (unsigned >= reach.repeat(counts)) & (limits != NO_LIMIT).repeat(counts)
+    )
     return int(outside[0]) if len(outside) else None

@@ -8,12 +8,12 @@ import numpy as np
 
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.features import make_options, make_request
-from shardbag.core.pooled import Pooled
+from shardbag.core.pooled import Floats, Pooled
 from shardbag.core.request import Request
 from shardbag.core.schema import first_repeated
 
 _FIELDS = (
-    *("features", "weights", "batch_size"),
+    *("features", "weights", "inverse_indices", "batch_size"),
     *("model", "version", "tables", "dtype", "allow_partial", "timeout"),
 )
 _VALUES_PER_CHUNK = 8192
@@ -45,24 +45,44 @@ def request_from(fields: dict[str, Any], request_id: str) -> Request:
         get("dtype", "fp32"),
         get("allow_partial", False),
     )
-    return make_request(fields["features"], get("weights"), get("batch_size"), options, request_id)
+    return make_request(
+        fields["features"],
+        get("weights"),
+        get("batch_size"),
+        options,
+        request_id,
+        get("inverse_indices"),
+    )
 
 
 def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
     """The answer in chunks, since as text it is many times as large."""
-    if not np.isfinite(pooled.values).all():
-        raise InvalidRequest("a sum overflows fp32, and JSON has no infinity; use smaller weights")
+    check_finite(pooled.values)
     head = {"keys": pooled.keys, "dims": pooled.dims, "version": pooled.version}
     return _chunks(head | ({"missing": pooled.missing} if with_missing else {}), pooled)
 
 
+def check_finite(values: Floats) -> None:
+    if not np.isfinite(values).all():
+        raise InvalidRequest("a sum overflows fp32, and JSON has no infinity; use smaller weights")
+
+
 def _chunks(head: dict[str, Any], pooled: Pooled) -> Iterator[str]:
-    yield json.dumps(head)[:-1] + ', "values": ['
-    step = max(1, _VALUES_PER_CHUNK // max(1, pooled.values.shape[1]))
-    for start in range(0, len(pooled.values), step):
-        rows = json.dumps(pooled.values[start : start + step].tolist())[1:-1]
-        yield f", {rows}" if start else rows
-    yield "]}\n"
+    yield json.dumps(head)[:-1] + ', "values": '
+    yield from _rows(pooled.values)
+    for position, (name, (values, lengths)) in enumerate(pooled.sequences.items()):
+        yield ", " if position else ', "sequences": {'
+        yield f'{json.dumps(name)}: {{"lengths": {lengths.tolist()}, "values": '
+        yield from _rows(values)
+        yield "}"
+    yield "}}\n" if pooled.sequences else "}\n"
+
+
+def _rows(values: Floats) -> Iterator[str]:
+    step = max(1, _VALUES_PER_CHUNK // max(1, values.shape[1]))
+    for start in range(0, len(values), step):
+        yield (", " if start else "[") + json.dumps(values[start : start + step].tolist())[1:-1]
+    yield "]" if len(values) else "[]"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

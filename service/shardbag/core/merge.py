@@ -1,17 +1,18 @@
-"""Put the shards' sums together into one `[batch size, sum of dims]` array."""
+"""Put the shards' sums together into the answer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.request import Request
+from shardbag.core.pane import Pane
+from shardbag.core.pooled import Floats, Group, Pooled, SequenceOutput
+from shardbag.core.prepare import Prepared
 from shardbag.core.route import Route
 from shardbag.core.split import Work
 
-Floats = NDArray[np.floating[Any]]
+Block = tuple[Work, Floats]
 
 
 def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
@@ -23,23 +24,41 @@ def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
 
 
 def merge(
-    route: Route,
-    request: Request,
-    answered: Sequence[tuple[Work, Floats]],
-    missing: Sequence[str] = (),
-) -> Floats:
-    """Place whole sums, add partial ones in shard order, then divide each MEAN once.
+    route: Route, request: Prepared, blocks: Sequence[Block], version: int, missing: list[str]
+) -> Pooled:
+    """The outputs named in `missing` are all zeros."""
+    by_pane: list[list[Block]] = [[] for _ in route.panes]
+    for block in blocks:
+        by_pane[block[0].leg.pane].append(block)
+    filled = [_fill(*each, request, missing) for each in zip(route.panes, by_pane, strict=True)]
 
-    The outputs named in `missing` are all zeros.
-    """
-    size = request.batch_size
-    placed = sum([work.leg.width for work, _ in answered if work.leg.partial_dim is None])
-    allocate = np.empty if placed == route.width else np.zeros
-    values: Floats = allocate((size, route.width), np.float16 if route.half else np.float32)
-    sums = allocate((size, route.sums_width), np.float32) if route.sums_width else values
+    pooled = Pooled(route.keys[:], route.dims[:], filled[0], version, missing, {})
+    num_pooled = len(filled) - len(route.sequences)
+    for i, (lengths, inverse) in enumerate(request.sequences):
+        rows = filled[num_pooled + i]
+        rows = rows if inverse is None else rows.take(inverse, axis=0)
+        pooled.sequences[route.sequences[i].name] = SequenceOutput(rows, lengths)
+    if route.is_variable:
+        position = {name: i for i, name in enumerate(route.keys)}
+        pooled._groups = [
+            Group(
+                [position[o.name] for o in pane.outputs], [o.feature for o in pane.outputs], values
+            )
+            for pane, values in zip(route.panes[:num_pooled], filled, strict=False)
+        ]
+    return pooled
+
+
+def _fill(pane: Pane, blocks: list[Block], request: Prepared, missing: list[str]) -> Floats:
+    """Place whole sums, add partial ones in shard order, then divide each MEAN once."""
+    size = request.parts[pane.outputs[0].part].batch_size if pane.outputs else request.batch_size
+    placed = sum([work.leg.width for work, _ in blocks if work.leg.partial_dim is None])
+    allocate = np.empty if placed == pane.width else np.zeros
+    values: Floats = allocate((size, pane.width), np.float16 if pane.half else np.float32)
+    sums = allocate((size, pane.sums_width), np.float32) if pane.sums_width else values
 
     added: set[str] = set()
-    for work, block in answered:
+    for work, block in blocks:
         leg = work.leg
         if leg.partial_dim is None:
             target = sums if leg.unfinished else values
@@ -49,17 +68,17 @@ def merge(
             _add_partial(sums, work, block, is_first=added.isdisjoint(leg.outputs))
             added.update(leg.outputs)
 
-    for output, columns in route.means:
-        lengths = request.parts[output.part].lengths[output.key * size : (output.key + 1) * size]
+    for output, columns in pane.means:
+        lengths = request.parts[output.part]._lengths_of(output.key)
         sums[:, columns] /= np.maximum(lengths, 1).astype(np.float32)[:, None]
-    for copy in route.narrowing:
+    for copy in pane.narrowing:
         with np.errstate(over="ignore"):
             values[:, copy.target] = sums[:, copy.source]
-    for name in missing:
-        position = route.keys.index(name)
-        values[:, route.columns[position] : route.columns[position] + route.dims[position]] = 0
-    if route.half and values.size:
-        _refuse_overflow(route, values)
+    for output, start in zip(pane.outputs, pane.columns, strict=True) if missing else ():
+        if output.name in missing:
+            values[:, start : start + output.table.embedding_dim] = 0
+    if pane.half and values.size:
+        _refuse_overflow(pane, values)
     return values
 
 
@@ -82,14 +101,15 @@ def _add_partial(sums: Floats, work: Work, block: Floats, is_first: bool) -> Non
             windows[starts] += block
 
 
-def _refuse_overflow(route: Route, values: Floats) -> None:
+def _refuse_overflow(pane: Pane, values: Floats) -> None:
     # As integers, infinities and NaNs are the largest values of each sign. That is far quicker
     # to find than with isfinite, which NumPy does not vectorize for fp16.
     if values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00:
         return
     sample, column = np.argwhere(~np.isfinite(values))[0]
-    name = route.keys[int(np.searchsorted(route.columns, column, "right")) - 1]
+    output = pane.outputs[int(np.searchsorted(pane.columns, column, "right")) - 1]
+    where = "" if output.table.pooling == "none" else f" (sample {sample})"
     raise InvalidRequest(
-        f"output {name!r} (sample {sample}) does not fit in fp16, whose largest value is 65504; "
+        f"output {output.name!r}{where} does not fit in fp16, whose largest value is 65504; "
         "ask for fp32"
     )

@@ -1,6 +1,7 @@
 """Callers' numbers as arrays, refusing every conversion that would change an id."""
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def as_count(value: Any, what: str) -> int:
-    if not _is_int64(value) or value < 0:
+    if not _is_integer(value, 2**63) or value < 0:
         raise InvalidRequest(f"{what} must be a whole number, 0 or more, not {value!r:.80}")
     return operator.index(value)
 
@@ -27,7 +28,10 @@ def as_timeout(seconds: Any) -> float:
 
 
 def as_integers(given: Any, what: str) -> Integers:
-    """A contiguous int32 or int64 vector, which is `given` itself when it is one."""
+    """A contiguous int32 or int64 vector, which is `given` itself when it is one.
+
+    Unsigned 64-bit numbers, such as hashes, keep their bits: from 2^63 on they turn negative.
+    """
     if isinstance(given, list | tuple):
         return _integers_from_list(given, what)
     array = _as_vector(given, what)
@@ -38,8 +42,6 @@ def as_integers(given: Any, what: str) -> Integers:
     # An empty KeyedJaggedTensor has float values, so the dtype counts only when there are some.
     if len(array) and array.dtype.kind not in "iu":
         raise InvalidRequest(f"{what} must be 64-bit or 32-bit integers, not {array.dtype}")
-    if len(array) and int(array.max()) >= 2**63:
-        raise InvalidRequest(f"{what}: {array.max()} is not a signed 64-bit integer")
     return array.astype(np.int64)
 
 
@@ -71,21 +73,22 @@ def _as_vector(given: Any, what: str) -> NDArray[Any]:
 
 def _integers_from_list(items: list[Any] | tuple[Any, ...], what: str) -> Integers:
     # NumPy would quietly turn True into 1, 1.5 into 1 and "7" into 7.
-    if set(map(type, items)) <= {int, np.int64, np.int32}:
-        try:
+    if (kinds := set(map(type, items))) <= {int, np.int64, np.int32}:
+        with suppress(OverflowError):
             return np.array(items, np.int64)
-        except OverflowError:
-            pass
+        with suppress(OverflowError):
+            if kinds == {int} and min(items) >= 0:
+                return np.array(items, np.uint64).view(np.int64)
     for item in items:
-        if not _is_int64(item):
+        if not _is_integer(item, 2**64):
             shown = "a huge number" if isinstance(item, int) and abs(item) > 1e99 else repr(item)
-            raise InvalidRequest(f"{what}: {shown:.100} is not a signed 64-bit integer")
-    return np.array([operator.index(item) for item in items], np.int64)
+            raise InvalidRequest(f"{what}: {shown:.100} is not a 64-bit integer")
+    return np.array([operator.index(item) % 2**64 for item in items], np.uint64).view(np.int64)
 
 
-def _is_int64(item: Any) -> bool:
+def _is_integer(item: Any, below: int) -> bool:
     try:
-        return not _is_bool(item) and -(2**63) <= operator.index(item) < 2**63
+        return not _is_bool(item) and -(2**63) <= operator.index(item) < below
     except TypeError:
         return False
 

@@ -48,6 +48,10 @@ class Plan:
         return held
 
     @cached_property
+    def positions(self) -> dict[Piece, int]:
+        return {piece: i for held in self.by_shard for i, piece in enumerate(held)}
+
+    @cached_property
     def by_table(self) -> dict[str, list[Piece]]:
         held: dict[str, list[Piece]] = {}
         for piece in self.pieces:

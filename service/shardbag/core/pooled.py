@@ -1,10 +1,28 @@
 """`Pooled`: the answer to a lookup."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+
+
+class SequenceOutput(NamedTuple):
+    """One row for each id, in the ids' order, and how many of them each sample has."""
+
+    values: Floats
+    lengths: NDArray[np.int32]
+
+
+class Group(NamedTuple):
+    """The outputs of a variable batch that have the same number of bags, side by side."""
+
+    outputs: list[int]
+    """Positions in `Pooled.keys`."""
+    features: list[str]
+    values: Floats
 
 
 @dataclass(slots=True, eq=False)
@@ -13,16 +31,21 @@ class Pooled:
 
     keys: list[str]
     dims: list[int]
-    values: NDArray[np.floating[Any]]
+    values: Floats
     """`[batch size, sum(dims)]`."""
     version: int
     missing: list[str]
     """With `allow_partial`, the outputs that are all zeros because a shard is lost."""
+    sequences: dict[str, SequenceOutput]
+    """The outputs of tables with no pooling. They are not part of `values`."""
+    _groups: list[Group] | None = field(default=None, repr=False)
+    """A variable batch's values, until they are expanded into `values` for the caller."""
 
-    def __getitem__(self, key: str) -> NDArray[np.floating[Any]]:
-        """One output: a `[batch size, dim]` view of `values`."""
+    def __getitem__(self, key: str) -> Floats:
+        """One pooled output: a `[batch size, dim]` view of `values`."""
         if key not in self.keys:
-            raise KeyError(f"there is no output {key!r}; the outputs are {self.keys}")
+            others = f", and in .sequences {list(self.sequences)}" if self.sequences else ""
+            raise KeyError(f"there is no pooled output {key!r}; there are {self.keys}{others}")
         position = self.keys.index(key)
         start = sum(self.dims[:position])
         return self.values[:, start : start + self.dims[position]]

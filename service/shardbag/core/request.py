@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
+from shardbag.core.variable import InverseIndices
 
 ReplyDtype = Literal["fp32", "fp16"]
 
@@ -15,6 +16,8 @@ class Options(NamedTuple):
     tables: tuple[str, ...] | None = None
     dtype: ReplyDtype = "fp32"
     allow_partial: bool = False
+    unpooled: bool = False
+    """Answer every output as a sequence. Only the router's explanations use it."""
 
 
 class Signature(NamedTuple):
@@ -24,12 +27,21 @@ class Signature(NamedTuple):
     weighted: tuple[bool | None, ...]
     """None for a part with no ids: on the wire, its no weights look like any other's."""
     options: Options
+    panes: tuple[int, ...] | None
+    """For a variable batch: a number for each part, shared by parts of one batch size."""
 
 
 class Request:
-    """Batches of one batch size, each with weights or without."""
+    """Batches, each with weights or without, and each with one batch size for all its keys.
 
-    __slots__ = ("batch_size", "num_ids", "num_keys", "options", "parts", "request_ids")
+    Unless the request `is_variable`, that is the request's batch size. A variable one has
+    `inverse` where its answer is to be expanded: in the client, or in the router's HTTP front.
+    """
+
+    __slots__ = (
+        *("parts", "batch_size", "options", "request_ids", "is_variable", "inverse"),
+        *("num_keys", "num_bags", "num_ids", "largest_batch"),
+    )
 
     def __init__(
         self,
@@ -37,30 +49,35 @@ class Request:
         batch_size: int,
         options: Options,
         request_ids: tuple[str, ...] = (),
+        is_variable: bool = False,
+        inverse: InverseIndices | None = None,
     ) -> None:
-        self.parts = parts
-        self.batch_size = batch_size
-        self.options = options
-        self.request_ids = request_ids
-        self.num_keys = self.num_ids = 0
+        self.parts, self.options, self.request_ids = parts, options, request_ids
+        self.is_variable, self.inverse = is_variable, inverse
+        self.batch_size = self.largest_batch = batch_size
+        self.num_keys = self.num_bags = self.num_ids = 0
         for part in parts:
             if part.batch_size != batch_size:
-                raise InvalidRequest(
-                    f"feature {part.keys[0]!r} has {part.batch_size} samples, "
-                    f"but the request's batch size is {batch_size}"
-                )
+                if not is_variable:
+                    raise InvalidRequest(
+                        f"feature {part.keys[0]!r} has {part.batch_size} samples, "
+                        f"but the request's batch size is {batch_size}"
+                    )
+                self.largest_batch = max(self.largest_batch, part.batch_size)
             self.num_keys += len(part.keys)
+            self.num_bags += len(part.lengths)
             self.num_ids += len(part.values)
 
-    @property
-    def num_bags(self) -> int:
-        return self.num_keys * self.batch_size
-
     def signature(self) -> Signature:
+        parts, panes = self.parts, None
+        if self.is_variable:
+            numbers: dict[int, int] = {}
+            panes = tuple(numbers.setdefault(part.batch_size, len(numbers)) for part in parts)
         return Signature(
-            tuple([part.keys for part in self.parts]),
-            tuple([part.weights is not None if len(part.values) else None for part in self.parts]),
+            tuple([part.keys for part in parts]),
+            tuple([part.weights is not None if len(part.values) else None for part in parts]),
             self.options,
+            panes,
         )
 
 

@@ -1,5 +1,6 @@
 """Which outputs a request asks for, and whether its keys fit the model."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -12,9 +13,15 @@ class Selected(NamedTuple):
     """One output, and where in the request its bags are."""
 
     name: str
+    feature: str
     table: Table
     part: int
     key: int
+
+    @property
+    def position_weights(self) -> tuple[float, ...]:
+        weights = self.table.position_weights
+        return weights[self.table.feature_names.index(self.feature)] if weights else ()
 
 
 def select_outputs(schema: Schema, signature: Signature) -> list[Selected]:
@@ -27,11 +34,17 @@ def select_outputs(schema: Schema, signature: Signature) -> list[Selected]:
         for position, key in enumerate(keys):
             _check_key(schema, key, signature.weighted[part], wanted)
             places[key] = part, position
-    return [
-        Selected(output.name, output.table, *places[output.feature])
+    outputs = [
+        Selected(output.name, output.feature, output.table, *places[output.feature])
         for output in schema.outputs
         if output.feature in places and output.table.name in wanted
     ]
+    return list(map(_as_sequence, outputs)) if signature.options.unpooled else outputs
+
+
+def _as_sequence(output: Selected) -> Selected:
+    table = replace(output.table, pooling="none", is_weighted=False, position_weights=())
+    return output._replace(table=table)
 
 
 def _wanted_tables(schema: Schema, names: tuple[str, ...] | None) -> set[str]:

@@ -74,7 +74,11 @@ class Batcher:
         seconds = deadline - time.monotonic()
         timer = loop.call_later(seconds, waiter.expire, seconds)
         bags, lane = request.num_bags, None
-        if 0 < bags <= MAX_BAGS // 2 and request.num_ids <= MAX_IDS // 2:
+        if (
+            0 < bags <= MAX_BAGS // 2
+            and request.num_ids <= MAX_IDS // 2
+            and not request.is_variable
+        ):
             lane = self._join_lane(waiter, bags, loop)
         else:
             self._launch([waiter], None)

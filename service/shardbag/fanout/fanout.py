@@ -7,8 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from shardbag.core.errors import DeadlineExceeded, NotFound, Unavailable
-from shardbag.core.merge import Floats, merge, outputs_touched
+from shardbag.core.merge import Block, merge, outputs_touched
 from shardbag.core.pooled import Pooled
+from shardbag.core.prepare import Prepared, prepare
 from shardbag.core.request import Limits, Request
 from shardbag.core.route import Route
 from shardbag.core.split import Work, split
@@ -28,6 +29,7 @@ class Observer:
 
     def shard_answered(self, slot: int, seconds: float) -> None: ...
     def retried(self, reason: str) -> None: ...
+    def skipped(self, feature: str, table: str, count: int) -> None: ...
     def merged(self, request: Request, split: float, shards: float, merge: float) -> None: ...
 
 
@@ -44,15 +46,15 @@ class Fanout:
 
     def reply_bytes(self, request: Request) -> int:
         """The size of the answer. Refuses a request that is past a limit or has wrong keys."""
-        self.limits.check_sizes(request.batch_size, request.num_keys, request.num_ids)
+        self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
         if not request.parts:
             return 0
         route = self._cluster.view_for(request.options).route(request.signature())
-        self.limits.check_reply_bytes(size := request.batch_size * route.sample_bytes)
+        self.limits.check_reply_bytes(size := route.reply_bytes(request))
         return size
 
     async def lookup(self, request: Request, deadline: float) -> Pooled:
-        self.limits.check_sizes(request.batch_size, request.num_keys, request.num_ids)
+        self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
         if not request.parts and self._cluster.current is None:
             return _dense_before_any_model(request)
         lost: dict[int, Unavailable] = {}
@@ -75,10 +77,13 @@ class Fanout:
             raise DeadlineExceeded("the deadline passed before the lookup began")
         live = view.live.difference(lost) if lost else view.live
         route = view.next_route(request.signature(), live)
-        self.limits.check_reply_bytes(reply_bytes := request.batch_size * route.sample_bytes)
+        self.limits.check_reply_bytes(reply_bytes := route.reply_bytes(request))
         is_large = reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
 
-        work = await asyncio.to_thread(split, route, request) if is_large else split(route, request)
+        if is_large:
+            prepared, work = await asyncio.to_thread(_prepare_and_split, route, request)
+        else:
+            prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
         if len(live) < len(view.slots):
             missing = self._missing(view, route, request, work, live, lost)
@@ -86,13 +91,13 @@ class Fanout:
         sent = time.monotonic()
         blocks = await self._gather(view, work, request, deadline)
         gathered = time.monotonic()
-        if is_large:
-            values = await asyncio.to_thread(merge, route, request, blocks, missing)
-        else:
-            values = merge(route, request, blocks, missing)
+        arguments = route, prepared, blocks, view.model.version, missing
+        pooled = await asyncio.to_thread(merge, *arguments) if is_large else merge(*arguments)
 
         self._observer.merged(request, sent - started, gathered - sent, time.monotonic() - gathered)
-        return Pooled(route.keys[:], route.dims[:], values, view.model.version, missing)
+        for output, count in prepared.skipped:
+            self._observer.skipped(output.feature, output.table.name, count)
+        return pooled
 
     def _missing(
         self,
@@ -111,11 +116,11 @@ class Fanout:
             needed = f"output {outputs_touched(stranded[0])[0]!r} needs it"
             raise Unavailable(f"{self._cluster.describe_loss(view, slot)}{cause}, and {needed}")
         affected = {name for item in stranded for name in outputs_touched(item)}
-        return [name for name in route.keys if name in affected]
+        return [output.name for output in route.outputs if output.name in affected]
 
     async def _gather(
         self, view: View, work: list[Work], request: Request, deadline: float
-    ) -> list[tuple[Work, Floats]]:
+    ) -> list[Block]:
         calls = []
         try:
             for slot, group in groupby(work, lambda item: item.leg.shard):
@@ -137,8 +142,13 @@ class Fanout:
                 exchange.cancel()
 
 
+def _prepare_and_split(route: Route, request: Request) -> tuple[Prepared, list[Work]]:
+    prepared = prepare(route, request)
+    return prepared, split(route, prepared)
+
+
 def _dense_before_any_model(request: Request) -> Pooled:
     if request.options.version is not None:
         raise NotFound(f"version {request.options.version} is not held; no version is yet")
     dtype = np.float16 if request.options.dtype == "fp16" else np.float32
-    return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [])
+    return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [], {})

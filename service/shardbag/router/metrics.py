@@ -3,6 +3,7 @@
 from collections import Counter as Tally
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,7 @@ class RouterMetrics(Observer, Collector):
         for reason in ("failover", "refused", "stalled", "hedge"):
             self._retries.labels(reason)
         self._cluster = cluster
+        self._skipped: Tally[tuple[str, str]] = Tally()
         self._features = _FeatureCounts()
         registry.register(self)
 
@@ -48,6 +50,9 @@ class RouterMetrics(Observer, Collector):
 
     def retried(self, reason: str) -> None:
         self._retries.labels(reason).inc()
+
+    def skipped(self, feature: str, table: str, count: int) -> None:
+        self._skipped[feature, table] += count
 
     def merged(self, request: Request, split: float, shards: float, merge: float) -> None:
         self._split.observe(split)
@@ -77,7 +82,16 @@ class RouterMetrics(Observer, Collector):
         )
         for labels, size in held.items():
             planned.add_metric(labels, size)
-        yield from (version, replicas, planned)
+        skipped = CounterMetricFamily(
+            "shardbag_feature_skipped_ids",
+            "Ids that were dropped for lying outside a table with `ids: skip`.",
+            labels=["feature", "table"],
+        )
+        for output in model.schema.outputs:
+            if output.table.ids == "skip":
+                labels = output.feature, output.table.name
+                skipped.add_metric(labels, self._skipped[labels])
+        yield from (version, replicas, planned, skipped)
         yield from self._features.collect(list(model.schema.tables_of))
 
 
@@ -90,7 +104,7 @@ class _FeatureCounts:
         self._totals: dict[str, NDArray[np.int64]] = {}
 
     def add(self, request: Request) -> None:
-        for batch in request.parts if request.batch_size else ():
+        for batch in filter(attrgetter("batch_size"), request.parts):
             self._uncounted.setdefault(batch.keys, []).append(batch.lengths)
         self._uncounted_bags += max(request.num_bags, _BAGS_BEFORE_COUNTING // 256)
         if self._uncounted_bags > _BAGS_BEFORE_COUNTING:

@@ -10,6 +10,7 @@ from shardbag.core.gate import Ticket
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import Limits, Options, Request
+from shardbag.core.variable import expand
 from shardbag.fanout.batcher import Batcher
 from shardbag.fanout.cluster import Cluster
 from shardbag.fanout.fanout import Fanout
@@ -18,15 +19,18 @@ from shardbag.process.server import Server
 from shardbag.process.settings import Settings
 from shardbag.router.metrics import RouterMetrics
 from shardbag.v1 import embeddings_pb2, stream_pb2
+from shardbag.wire.answers import encode_response
 from shardbag.wire.channels import ROUTER_STREAM
 from shardbag.wire.frames import parse
-from shardbag.wire.lookups import decode_request, encode_response
+from shardbag.wire.lookups import decode_request
 from shardbag.wire.models import encode_model
 from shardbag.wire.outbox import Answer
 from shardbag.wire.responder import Incoming
 
+# As METHOD_LOOKUP, but a unary response has to carry its sequences' rows itself.
+_UNARY_LOOKUP = -1
 _UNARY = {
-    "Lookup": stream_pb2.METHOD_LOOKUP,
+    "Lookup": _UNARY_LOOKUP,
     "GetModel": stream_pb2.METHOD_GET_MODEL,
     "GetCluster": stream_pb2.METHOD_GET_CLUSTER,
 }
@@ -82,6 +86,8 @@ class Router:
             ticket.take(gate, size + self._fanout.reply_bytes(request))
             self._metrics.decoded(time.monotonic() - started)
             pooled = await self._batcher.lookup(request, deadline)
+            if request.inverse is not None:
+                expand(pooled, request.inverse, request.batch_size)
         except BaseException as error:
             # After these two, a client sends each lookup of its batch again, alone.
             is_resent = isinstance(error, InvalidRequest | Unavailable)
@@ -91,7 +97,7 @@ class Router:
         return pooled
 
     async def _handle(self, call: Incoming) -> Answer:
-        if call.method == stream_pb2.METHOD_LOOKUP:
+        if call.method in (stream_pb2.METHOD_LOOKUP, _UNARY_LOOKUP):
             ids = tuple(call.request_ids) or (self.new_request_id(),)
             pooled = await self.lookup(
                 lambda: decode_request(call.request, self.limits, ids),
@@ -100,7 +106,7 @@ class Router:
                 ids,
                 call.ticket,
             )
-            return encode_response(pooled)
+            return encode_response(pooled, inline_sequences=call.method == _UNARY_LOOKUP)
         if call.method == stream_pb2.METHOD_GET_MODEL:
             wanted = parse(embeddings_pb2.GetModelRequest, call.request)
             version = wanted.version if wanted.HasField("version") else None

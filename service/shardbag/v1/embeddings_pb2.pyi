@@ -56,7 +56,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,8 @@ class LookupResponse(_message.Message):
     VALUES_FIELD_NUMBER: _ClassVar[int]
     VALUE_TYPE_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -71,7 +73,31 @@ class LookupResponse(_message.Message):
     values: bytes
     value_type: _model_pb2.ValueType
     missing: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[OutputGroup]
+    sequences: _containers.RepeatedCompositeFieldContainer[SequenceOutput]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ...) -> None: ...
+
+class OutputGroup(_message.Message):
+    __slots__ = ("batch_size", "outputs", "features")
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    batch_size: int
+    outputs: _containers.RepeatedScalarFieldContainer[int]
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, batch_size: _Optional[int] = ..., outputs: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SequenceOutput(_message.Message):
+    __slots__ = ("name", "dim", "lengths", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dim: int
+    lengths: bytes
+    values: bytes
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class GetModelRequest(_message.Message):
     __slots__ = ("model", "version")

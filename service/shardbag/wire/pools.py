@@ -7,7 +7,7 @@ import numpy as np
 
 from shardbag.core.bags import Bags
 from shardbag.core.errors import Error, InvalidRequest
-from shardbag.core.merge import Floats, block_layout
+from shardbag.core.merge import Block, block_layout
 from shardbag.core.model import Model
 from shardbag.core.split import Work
 from shardbag.v1 import shards_pb2 as pb
@@ -56,7 +56,7 @@ def decode_bags(message: pb.Bags) -> Bags:
     )
 
 
-def decode_blocks(work: Sequence[Work], data: memoryview) -> list[tuple[Work, Floats]]:
+def decode_blocks(work: Sequence[Work], data: memoryview) -> list[Block]:
     """Each piece of work with a view of its block in a shard's reply."""
     blocks, offset = [], 0
     for item in work:

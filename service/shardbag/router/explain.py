@@ -1,0 +1,81 @@
+"""A lookup step by step: id, row, shard, vector, result."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardbag.core.errors import InvalidRequest
+from shardbag.core.gate import Ticket
+from shardbag.core.json_lookup import check_finite
+from shardbag.core.plan import Piece
+from shardbag.core.pooled import Floats, Pooled
+from shardbag.core.raw_ids import SKIPPED, rows_of
+from shardbag.core.request import Request
+from shardbag.core.selection import Selected
+from shardbag.router.router import Router
+
+MAX_BAGS_AND_IDS = 2048
+MAX_VALUES = 2**20
+
+
+async def explain(router: Router, request: Request, deadline: float) -> dict[str, Any]:
+    """The results are those of a real lookup, and the vectors come from the same version."""
+    if (count := request.num_keys * request.largest_batch + request.num_ids) > MAX_BAGS_AND_IDS:
+        raise InvalidRequest(f"explain takes {MAX_BAGS_AND_IDS} bags and ids at most, not {count}")
+    pooled = await _look_up(router, request, deadline)
+    check_finite(pooled.values)
+    if not request.parts:
+        return {"version": pooled.version, "outputs": []}
+    options = request.options._replace(version=pooled.version, dtype="fp32", unpooled=True)
+    unpooled = Request(request.parts, request.batch_size, options, (), request.is_variable)
+    view = router.cluster.view_for(options)
+    if (count := view.route(unpooled.signature()).reply_bytes(unpooled) // 4) > MAX_VALUES:
+        raise InvalidRequest(f"explain shows {MAX_VALUES} values at most, not {count}")
+    vectors = (await _look_up(router, unpooled, deadline)).sequences
+
+    route, outputs = view.route(request.signature()), []
+    for output in route.outputs:
+        name, table = output.name, output.table
+        bags = _bags(request, output, route.pieces[name], vectors[name].values)
+        if name in pooled and request.inverse and output.feature in request.inverse:
+            bags = [bags[index] for index in request.inverse[output.feature]]
+        results = pooled[name].tolist() if name in pooled else [None] * len(bags)
+        samples = [{"ids": ids, "result": sums} for ids, sums in zip(bags, results, strict=True)]
+        names = {"name": name, "feature": output.feature, "table": table.name}
+        outputs.append(names | {"pooling": table.pooling, "samples": samples})
+    return {"version": pooled.version, "outputs": outputs}
+
+
+async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:
+    ticket = Ticket()
+    try:
+        ids = request.request_ids or (router.new_request_id(),)
+        return await router.lookup(lambda: request, 8 * request.num_ids, deadline, ids, ticket)
+    finally:
+        ticket.give_back()
+
+
+def _bags(
+    request: Request, output: Selected, pieces: list[Piece], vectors: Floats
+) -> list[list[dict[str, Any]]]:
+    batch, table = request.parts[output.part]._take(np.array([output.key])), output.table
+    rows = rows_of(table.ids, batch.values, table.num_embeddings).tolist()
+    kept_vectors, bags = iter(vectors.tolist()), []
+    for start, stop in pairwise(batch.offsets.tolist()):
+        steps, by_position = [], iter(output.position_weights)
+        for at in range(start, stop):
+            step: dict[str, Any] = dict.fromkeys(["id", "row", "shard", "weight", "vector"])
+            step["id"] = int(batch.values[at])
+            if table.ids == "zch":  # Only its shard knows the row.
+                step["shard"] = pieces[0].shard
+            elif rows[at] != SKIPPED:
+                step["row"] = rows[at]
+                step["shard"] = next(p.shard for p in pieces if p.start <= rows[at] < p.stop)
+            if step["shard"] is not None:
+                step["vector"], step["weight"] = next(kept_vectors), next(by_position, None)
+            if table.is_weighted and batch.weights is not None:
+                step["weight"] = float(batch.weights[at])
+            steps.append(step)
+        bags.append(steps)
+    return bags
