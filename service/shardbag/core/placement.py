@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from shardbag.core.plan import MAX_PIECE_ROWS, Piece, Plan
-from shardbag.core.plan_cost import expected_work
+from shardbag.core.plan_cost import expected_work, held_bytes, held_row_bytes
+from shardbag.core.plan_cuts import Part, cut_by_both, cut_by_traffic, cut_in_order, rows_in
 from shardbag.core.schema import Table
 
 # Bounds the search for a packing. It counts steps, not seconds, so that every machine agrees.
@@ -17,16 +18,16 @@ class Placement:
         self._tables = tables
         self._shards = range(num_shards)
         self._memory = memory
-        self._total_bytes = sum(table.nbytes for table in tables)
+        self._total_bytes = sum(held_bytes(table) for table in tables)
         self._total_work = sum(expected_work(table, table.num_embeddings) for table in tables)
         self._bytes = [0] * num_shards
         self._work = [0] * num_shards
-        self._rows: dict[str, dict[int, int]] = {}
+        self._parts: dict[str, dict[int, Part]] = {}
         self._replicated: set[str] = set()
 
     def replicate(self, tables: Sequence[Table]) -> bool:
         """Copy the tables to every shard. Their work is not counted: the router evens it out."""
-        nbytes = sum(table.nbytes for table in tables)
+        nbytes = sum(held_bytes(table) for table in tables)
         if max(self._bytes) + nbytes > self._memory:
             return False
         self._bytes = [held + nbytes for held in self._bytes]
@@ -36,23 +37,23 @@ class Placement:
     def spread(self, table: Table, parts: int) -> bool:
         """Cut the table into equal parts, and put each on another of the least loaded shards."""
         rows, longer = divmod(table.num_embeddings, parts)
-        most = rows + bool(longer)
-        nbytes, work = most * table.row_bytes, expected_work(table, most)
-        # The best shard adds least to the sum of the squares of the shares of bytes and of work.
-        per_byte, per_work = nbytes * self._total_work**2, work * self._total_bytes**2
-        ranked = sorted(
-            (held * per_byte + self._work[shard] * per_work, shard)
-            for shard, held in enumerate(self._bytes)
-            if held + nbytes <= self._memory
-        )
+        sizes = [rows + (i < longer) for i in range(parts)]
+        if table.traffic:
+            return self._deal(table, cut_by_both(table, sizes))
+        ranked = self._ranked(sizes[0] * held_row_bytes(table), expected_work(table, sizes[0]))
         if len(ranked) < parts:
             return False
-        self._hold(table, {ranked[i][1]: rows + (i < longer) for i in range(parts)})
+        shards, in_order = zip(*sorted(zip(ranked, sizes, strict=False)), strict=True)
+        self._hold(table, shards, cut_in_order(in_order))
         return True
+
+    def spread_by_traffic(self, table: Table, parts: int) -> bool:
+        """As `spread`, but each part is one range with an equal share of the lookups."""
+        return bool(table.traffic) and self._deal(table, cut_by_traffic(table, parts))
 
     def pour(self, table: Table) -> bool:
         """Cut the table wherever a shard is full, starting with the shard that has most room."""
-        left, row_bytes = table.num_embeddings, table.row_bytes
+        left, row_bytes = table.num_embeddings, held_row_bytes(table)
         taken: dict[int, int] = {}
         for shard in sorted(self._shards, key=self._bytes.__getitem__):
             if rows := min(left, (self._memory - self._bytes[shard]) // row_bytes):
@@ -60,18 +61,19 @@ class Placement:
                 left -= rows
         if left:
             return False
-        self._hold(table, taken)
+        shards = sorted(taken)
+        self._hold(table, shards, cut_by_both(table, [taken[shard] for shard in shards]))
         return True
 
     def pack(self, tables: Sequence[Table]) -> bool:
         """Search for any way to hold the tables whole, however uneven."""
-        tables = sorted(tables, key=lambda table: -table.nbytes)
+        tables = sorted(tables, key=lambda table: -held_bytes(table))
         rooms = [self._memory - held for held in self._bytes]
-        shards = _search([table.nbytes for table in tables], rooms)
+        shards = _search([held_bytes(table) for table in tables], rooms)
         if shards is None:
             return False
         for table, shard in zip(tables, shards, strict=True):
-            self._hold(table, {shard: table.num_embeddings})
+            self._hold(table, [shard], [[range(table.num_embeddings)]])
         return True
 
     def plan(self) -> Plan:
@@ -79,23 +81,47 @@ class Placement:
         pieces = [piece for table in self._tables for piece in self._pieces(table)]
         return Plan(len(self._shards), tuple(sorted(pieces, key=lambda piece: piece.shard)))
 
-    def _hold(self, table: Table, rows_by_shard: dict[int, int]) -> None:
-        self._rows[table.name] = rows_by_shard
-        work = {rows: expected_work(table, rows) for rows in set(rows_by_shard.values())}
-        row_bytes = table.row_bytes
-        for shard, rows in rows_by_shard.items():
-            self._bytes[shard] += rows * row_bytes
-            self._work[shard] += work[rows]
+    def _ranked(self, nbytes: int, work: int) -> list[int]:
+        """The shards with room for a part of this size, the best first."""
+        # The best shard adds least to the sum of the squares of the shares of bytes and of work.
+        per_byte, per_work = nbytes * self._total_work**2, work * self._total_bytes**2
+        ranked = sorted(
+            (held * per_byte + self._work[shard] * per_work, shard)
+            for shard, held in enumerate(self._bytes)
+            if held + nbytes <= self._memory
+        )
+        return [shard for _, shard in ranked]
+
+    def _deal(self, table: Table, parts: list[Part]) -> bool:
+        """One hot row can make a part heavier than the others. It goes to the best shard."""
+        parts = sorted(parts, key=lambda part: -_work_of(table, part))
+        nbytes = max(map(rows_in, parts)) * held_row_bytes(table)
+        ranked = self._ranked(nbytes, _work_of(table, parts[0]))
+        if len(ranked) < len(parts):
+            return False
+        self._hold(table, ranked[: len(parts)], parts)
+        return True
+
+    def _hold(self, table: Table, shards: Sequence[int], parts: Sequence[Part]) -> None:
+        self._parts[table.name] = dict(zip(shards, parts, strict=True))
+        row_bytes = held_row_bytes(table)
+        for shard, part in self._parts[table.name].items():
+            self._bytes[shard] += rows_in(part) * row_bytes
+            self._work[shard] += _work_of(table, part)
 
     def _pieces(self, table: Table) -> list[Piece]:
         if table.name in self._replicated:
             return [Piece(table.name, 0, table.num_embeddings, shard) for shard in self._shards]
-        pieces, stop = [], 0
-        for shard, rows in sorted(self._rows[table.name].items()):
-            first, stop = stop, stop + rows
-            for start in range(first, stop, MAX_PIECE_ROWS):
-                pieces.append(Piece(table.name, start, min(start + MAX_PIECE_ROWS, stop), shard))
-        return pieces
+        return [
+            Piece(table.name, start, min(start + MAX_PIECE_ROWS, rows.stop), shard)
+            for shard, part in self._parts[table.name].items()
+            for rows in part
+            for start in rows[::MAX_PIECE_ROWS]
+        ]
+
+
+def _work_of(table: Table, part: Part) -> int:
+    return sum(expected_work(table, len(rows), rows.start) for rows in part)
 
 
 def _search(sizes: list[int], rooms: list[int]) -> list[int] | None:

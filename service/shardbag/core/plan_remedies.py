@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import get_args
 
+from shardbag.core.plan_cost import held_bytes, held_row_bytes, stays_whole
 from shardbag.core.schema import Dtype, Table, row_bytes
 from shardbag.core.sizes import format_bytes, parse_bytes
 
@@ -40,28 +41,29 @@ def _exactly(count: int) -> str:
 
 
 def _replicated_bytes(tables: Sequence[Table]) -> int:
-    return sum(table.nbytes for table in tables if table.sharding == "data_parallel")
+    return sum(held_bytes(table) for table in tables if table.sharding == "data_parallel")
 
 
 def _bytes_needed(tables: Sequence[Table], num_shards: int) -> int:
-    return sum(table.nbytes for table in tables) + (num_shards - 1) * _replicated_bytes(tables)
+    return sum(held_bytes(table) for table in tables) + (num_shards - 1) * _replicated_bytes(tables)
 
 
 def _least_piece(table: Table) -> int:
     """The bytes of a table that must lie together, beside the replicas."""
     if table.sharding == "data_parallel":
         return 0
-    return table.nbytes if table.sharding == "table_wise" else table.row_bytes
+    return held_bytes(table) if stays_whole(table) else held_row_bytes(table)
 
 
 def _obstacle(tables: Sequence[Table], num_shards: int, memory: int) -> str:
     replicated, largest = _replicated_bytes(tables), max(tables, key=_least_piece)
-    if largest.sharding == "table_wise" and largest.nbytes > memory:
-        return f"; table_wise table {largest.name!r} takes {format_bytes(largest.nbytes)} on one"
+    if stays_whole(largest) and held_bytes(largest) > memory:
+        kind = "ZCH" if largest.ids == "zch" else "table_wise"
+        return f"; {kind} table {largest.name!r} takes {format_bytes(held_bytes(largest))} on one"
     if replicated:
         return f"; data_parallel tables take {format_bytes(replicated)} on each"
     if _bytes_needed(tables, num_shards) <= num_shards * memory:
-        whole = "tables" if largest.sharding == "table_wise" else "rows"
+        whole = "tables" if stays_whole(largest) else "rows"
         return f"; no way was found to divide whole {whole} that evenly"
     return ""
 
@@ -101,7 +103,7 @@ def _smaller_dtype(tables: Sequence[Table], num_shards: int, memory: int, fits: 
 
 def _row_wise(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str | None:
     """Which of the tables that may not be cut would have to be, taking the largest first."""
-    by_size = sorted(tables, key=lambda table: -table.nbytes)
+    by_size = sorted((t for t in tables if t.ids != "zch"), key=lambda table: -table.nbytes)
     uncut = [table.name for table in by_size if table.sharding in ("table_wise", "data_parallel")]
 
     def fits_with(count: int) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardbag.core.plan import Plan
-from shardbag.core.plan_cost import expected_ids, expected_work
+from shardbag.core.plan_cost import expected_ids, expected_work, held_row_bytes
 from shardbag.core.schema import Schema
 
 
@@ -17,7 +17,7 @@ def describe_plan(schema: Schema, plan: Plan) -> dict[str, Any]:
                 "start": piece.start,
                 "stop": piece.stop,
                 "sharding": sharding[piece.table],
-                "bytes": piece.rows * schema.by_name[piece.table].row_bytes,
+                "bytes": piece.rows * held_row_bytes(schema.by_name[piece.table]),
             }
             for piece in held
         ]
@@ -56,8 +56,8 @@ def _expected_load(schema: Schema, plan: Plan) -> tuple[list[float], list[float]
         else:
             copies = len(pieces)
         for piece in pieces:
-            ids[piece.shard] += expected_ids(table, piece.rows) / copies
-            work[piece.shard] += expected_work(table, piece.rows) / copies
+            ids[piece.shard] += expected_ids(table, piece.rows, piece.start) / copies
+            work[piece.shard] += expected_work(table, piece.rows, piece.start) / copies
     return ids, work
 
 

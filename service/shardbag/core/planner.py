@@ -1,15 +1,17 @@
-"""Decides which tables to keep whole, to cut and to replicate, from their shapes alone."""
+"""Decides which tables to keep whole, to cut and to replicate, from shapes and traffic."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple, get_args
 
 from shardbag.core.errors import InvalidModel
 from shardbag.core.placement import Placement
 from shardbag.core.plan import MAX_PIECE_ROWS, Plan
-from shardbag.core.plan_cost import expected_work
+from shardbag.core.plan_cost import expected_work, held_bytes, held_row_bytes, stays_whole
+from shardbag.core.plan_cuts import cut_by_traffic
 from shardbag.core.plan_remedies import explain_shortfall, least_memory
 from shardbag.core.schema import Schema, Sharding, Table
 
@@ -41,12 +43,10 @@ def make_plan(
         raise InvalidModel(f"sharding is {sharding!r}; use one of {', '.join(get_args(Sharding))}")
     if memory is not None and memory < 0:
         raise InvalidModel(f"a shard's memory cannot be {memory} bytes")
-    tables = [
-        replace(table, sharding=sharding) if table.sharding == "auto" else table
-        for table in schema.tables
-    ]
+    tables = [_with_default(table, sharding) for table in schema.tables]
     for table in tables:
         _check_rows(table)
+        _check_traffic(table)
 
     if memory is None:
         memory = max(ceil(HEADROOM * least_memory(tables, num_shards)), SMALL_SHARD_BYTES)
@@ -57,14 +57,32 @@ def make_plan(
     return placement.plan()
 
 
+def _with_default(table: Table, sharding: Sharding) -> Table:
+    if table.sharding != "auto":
+        return table
+    cannot_be_cut = table.ids == "zch" and sharding == "row_wise"
+    return replace(table, sharding="table_wise" if cannot_be_cut else sharding)
+
+
 def _check_rows(table: Table) -> None:
-    # A replica is one piece. Any other table can be several, even on one shard.
-    most = MAX_PIECE_ROWS if table.sharding == "data_parallel" else MAX_TABLE_ROWS
+    # A replica or a ZCH table is one piece. Any other can be several, even on one shard.
+    is_one_piece = table.sharding == "data_parallel" or table.ids == "zch"
+    most = MAX_PIECE_ROWS if is_one_piece else MAX_TABLE_ROWS
     if table.num_embeddings > most:
+        kind = "ZCH ids" if table.ids == "zch" else f"sharding {table.sharding}"
         raise InvalidModel(
             f"table {table.name!r} has {table.num_embeddings} rows; "
-            f"with sharding {table.sharding} a table can have {most}"
+            f"with {kind} a table can have {most}"
         )
+
+
+def _check_traffic(table: Table) -> None:
+    for before, point in pairwise([(0, 0.0), *table.traffic, (table.num_embeddings, 1.0)]):
+        if not (before == point or (before[0] < point[0] and before[1] <= point[1])):
+            raise InvalidModel(
+                f"table {table.name!r}: its traffic must rise from (0, 0) to "
+                f"({table.num_embeddings}, 1), but {point} follows {before}"
+            )
 
 
 def _fits(tables: Sequence[Table], num_shards: int, memory: int) -> bool:
@@ -81,6 +99,8 @@ class _Attempt(NamedTuple):
     tiny: Sequence[Table]
     """Placed last, and replicated if there is room."""
     cut_to_fit: bool = False
+    uneven_bytes: bool = False
+    """Where there is room, a table with traffic is cut into one range a shard."""
 
 
 class _Planner:
@@ -92,8 +112,8 @@ class _Planner:
         self.others = [table for table in tables if table.sharding != "data_parallel"]
         self.work = {table.name: expected_work(table, table.num_embeddings) for table in tables}
         self.total_work = sum(self.work.values())
-        self.total_bytes = sum(table.nbytes for table in self.others)
-        self.free_bytes = memory - sum(table.nbytes for table in self.replicas)
+        self.total_bytes = sum(held_bytes(table) for table in self.others)
+        self.free_bytes = memory - sum(held_bytes(table) for table in self.replicas)
         self.parts = {table.name: self._parts(table) for table in self.others}
 
     def best(self) -> Placement | None:
@@ -103,24 +123,27 @@ class _Planner:
 
     def tightest(self) -> Placement | None:
         """Cut whatever may be cut. Wide rows go first, since narrow ones can fill their gaps."""
-        pinned = [table for table in self.others if table.sharding == "table_wise"]
-        free = [table for table in self.others if table.sharding != "table_wise"]
-        free.sort(key=lambda table: (-table.row_bytes, -table.nbytes))
+        pinned = [table for table in self.others if stays_whole(table)]
+        free = [table for table in self.others if not stays_whole(table)]
+        free.sort(key=lambda table: (-held_row_bytes(table), -held_bytes(table)))
         return self._run(_Attempt(pinned, free, [], cut_to_fit=True))
 
     def _attempts(self) -> Iterator[_Attempt]:
         tiny = self._tiny_tables()
         names = {table.name for table in tiny}
         rest = [table for table in self.others if table.name not in names]
-        yield _Attempt([], sorted(rest, key=self._weight, reverse=True), tiny)
+        heaviest_first = sorted(rest, key=self._weight, reverse=True)
+        if any(table.traffic for table in rest):
+            yield _Attempt([], heaviest_first, tiny, uneven_bytes=True)
+        yield _Attempt([], heaviest_first, tiny)
 
-        rest.sort(key=lambda table: -table.nbytes)
+        rest.sort(key=lambda table: -held_bytes(table))
         yield _Attempt([], rest, tiny)
 
         whole = [table for table in rest if self.parts[table.name] == 1]
         yield _Attempt(whole, [table for table in rest if self.parts[table.name] > 1], tiny)
 
-        rest.sort(key=lambda table: table.sharding != "table_wise")
+        rest.sort(key=lambda table: not stays_whole(table))
         yield _Attempt([], rest, tiny, cut_to_fit=True)
 
     def _run(self, attempt: _Attempt) -> Placement | None:
@@ -128,9 +151,11 @@ class _Planner:
 
         def place(table: Table) -> bool:
             parts = self.parts[table.name]
+            if attempt.uneven_bytes and placement.spread_by_traffic(table, parts):
+                return True
             if placement.spread(table, parts):
                 return True
-            if table.sharding == "table_wise" or (parts == 1 and not attempt.cut_to_fit):
+            if stays_whole(table) or (parts == 1 and not attempt.cut_to_fit):
                 return False
             # Equal parts leave every shard some room for the tables still to come.
             finest = min(self.num_shards, table.num_embeddings)
@@ -150,11 +175,11 @@ class _Planner:
 
     def _weight(self, table: Table) -> int:
         """The larger of a part's shares of bytes and of work, over a common denominator."""
-        share = max(table.nbytes * self.total_work, self.work[table.name] * self.total_bytes)
+        share = max(held_bytes(table) * self.total_work, self.work[table.name] * self.total_bytes)
         return share // self.parts[table.name]
 
     def _parts(self, table: Table) -> int:
-        if table.sharding == "table_wise":
+        if stays_whole(table):
             return 1
         if table.sharding == "row_wise":
             return min(self.num_shards, table.num_embeddings)
@@ -162,9 +187,9 @@ class _Planner:
 
     def _parts_by_size(self, table: Table) -> int:
         """Cut a table that no shard can hold into half shares; larger parts do not deal evenly."""
-        if table.nbytes <= self.free_bytes:
+        if held_bytes(table) <= self.free_bytes:
             return 1
-        parts = ceil(Fraction(2 * table.nbytes * self.num_shards, self.total_bytes))
+        parts = ceil(Fraction(2 * held_bytes(table) * self.num_shards, self.total_bytes))
         return min(max(parts, 2), self.num_shards, table.num_embeddings)
 
     def _parts_by_work(self, table: Table) -> int:
@@ -175,6 +200,9 @@ class _Planner:
             return 1
         parts = min(ceil(shares), table.num_embeddings)
         part_work = expected_work(table, ceil(Fraction(table.num_embeddings, parts)))
+        if table.traffic:
+            ranges = [rows for [rows] in cut_by_traffic(table, parts)]
+            part_work = max(expected_work(table, len(rows), rows.start) for rows in ranges)
         return parts if ROW_WISE_COST * part_work < work else 1
 
     def _tiny_tables(self) -> list[Table]:
@@ -183,10 +211,10 @@ class _Planner:
         work_left = TINY_SHARE_OF_WORK * self.total_work
         free = [t for t in self.others if t.sharding == "auto" and self.parts[t.name] == 1]
         tiny = []
-        for table in sorted(free, key=lambda table: table.nbytes)[:TINY_TABLES]:
-            bytes_left -= table.nbytes
+        for table in sorted(free, key=lambda table: held_bytes(table))[:TINY_TABLES]:
+            bytes_left -= held_bytes(table)
             work_left -= self.work[table.name]
-            if table.nbytes > TINY_TABLE_BYTES or bytes_left < 0 or work_left < 0:
+            if held_bytes(table) > TINY_TABLE_BYTES or bytes_left < 0 or work_left < 0:
                 break
             tiny.append(table)
         return tiny
