@@ -9,6 +9,8 @@ import torch
 
 from shardbag.checkpoints.sample import read_sample
 from shardbag.core.errors import InvalidRequest
+from shardbag.core.schema import Schema, Table
+from shardbag.core.traffic import with_traffic
 
 REQUEST = {"features": {"a": [[1, 2], []], "b": [[-(2**63)], [4]]}}
 KEYS, VALUES, LENGTHS = ["a", "b"], [1, 2, -(2**63), 4], [2, 0, 1, 1]
@@ -63,6 +65,14 @@ def test_every_form_gives_the_same_batch(tmp_path, write, count):
 def test_a_bad_sample_is_named(tmp_path, write, message):
     with pytest.raises(InvalidRequest, match=rf"^requests .*sample: {message}"):
         read(tmp_path, write)
+
+
+def test_a_bag_that_samples_share_counts_once(tmp_path):
+    features = {"a": [[1, 2, 3, 4, 5, 6]], "b": [[1], [2], [3], [4]]}
+    request = {"features": features, "inverse_indices": {"a": [0, 0, 0, 0], "b": [0, 1, 2, 3]}}
+    schema = Schema(tuple(Table(key, 9, 4, (key,), "sum") for key in KEYS))
+    measured = with_traffic(schema, read(tmp_path, text(json.dumps(request))))
+    assert [table.ids_per_bag for table in measured.tables] == [1.5, 1]
 
 
 def test_a_missing_file_is_named(tmp_path):

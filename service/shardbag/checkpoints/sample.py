@@ -44,9 +44,23 @@ def _read(path: Path) -> list[JaggedBatch]:
 def _from_json(data: bytes) -> Iterator[JaggedBatch]:
     for number, document in enumerate(_documents(data), 1):
         try:
-            yield from request_from(read_fields(json.dumps(document).encode()), "").parts
+            request = request_from(read_fields(json.dumps(document).encode()), "")
         except InvalidRequest as error:
             raise InvalidRequest(f"request {number}: {error}") from None
+        for part in request.parts:
+            # In a variable batch, a key's few bags stand for all of the request's samples.
+            sizes = [part.batch_size] * len(part.keys)
+            yield (
+                part
+                if part.batch_size == request.batch_size
+                else JaggedBatch(
+                    part.keys,
+                    part.values,
+                    part.lengths,
+                    batch_size=request.batch_size,
+                    batch_size_per_key=sizes,
+                )
+            )
 
 
 def _documents(data: bytes) -> Iterator[Any]:
