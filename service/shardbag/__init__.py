@@ -13,6 +13,7 @@ from shardbag.core.errors import (
     Unavailable,
 )
 from shardbag.core.pooled import Pooled
+from shardbag.store.updates import publish_update
 from shardbag.wire.security import Tls
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "Tls",
     "Unauthenticated",
     "Unavailable",
+    "publish_update",
 ]

@@ -37,7 +37,7 @@ def _bags_for(leg: Leg, batch: JaggedBatch, bounds: list[int]) -> Bags:
         weights = np.concatenate([batch.weights[span] for span in spans])
     if leg.partial_dim is not None:
         return _keep_own_rows(leg, lengths, np.concatenate(segments), weights)
-    ids = np.concatenate(segments, dtype=np.int64 if leg.is_raw else np.int32)
+    ids: Integers = np.concatenate(segments, dtype="i8" if leg.is_raw else "i4")
     lengths32 = lengths.astype(np.int32, copy=False)
     return Bags(leg.pieces, lengths32, ids, weights, leg.half, False, leg.is_raw)
 

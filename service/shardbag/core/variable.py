@@ -18,7 +18,8 @@ InverseIndices = dict[str, Integers]
 def as_inverse_indices(given: Any, bags_per_key: Mapping[str, int]) -> InverseIndices:
     """A checked copy of a mapping from keys, or of one row for each key."""
     if not isinstance(given, Mapping):
-        rows = list(given) if isinstance(given, list | tuple) or getattr(given, "ndim", 0) else []
+        has_rows = isinstance(given, list | tuple) or getattr(given, "ndim", None) == 2
+        rows = list(given) if has_rows else []
         if len(rows) != len(bags_per_key):
             raise InvalidRequest(
                 f"inverse_indices must map features to indices, or have {len(bags_per_key)} rows"
