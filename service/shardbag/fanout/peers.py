@@ -12,7 +12,7 @@ from shardbag.wire.connection import Connection
 from shardbag.wire.security import Security
 
 RESOLVE_SECONDS = 1.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.025, 0.4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.025, 0.25
 
 
 class Target(NamedTuple):
@@ -49,7 +49,7 @@ class Peers:
         """Why each address, or each name that does not resolve, has no connection."""
         self._open: dict[Address, Connection] = {}
         self._resolved: dict[Target, list[Address]] = {}
-        self._watching: set[Target] = set()
+        self._watchers: dict[Target, asyncio.Task[None]] = {}
         self._dialling: set[Address] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -57,9 +57,11 @@ class Peers:
     def set_targets(self, targets: Iterable[Target]) -> None:
         """A connection outlives its name, so that a DNS outage cannot cut off a healthy peer."""
         self._resolved = {target: self._resolved.get(target, []) for target in targets}
-        for target in self._resolved.keys() - self._watching:
-            self._watching.add(target)
-            self._spawn(self._watch_name(target))
+        for target in self._watchers.keys() - self._resolved.keys():
+            self._watchers.pop(target).cancel()
+            self.problems.pop(target.name, None)
+        for target in self._resolved.keys() - self._watchers.keys():
+            self._watchers[target] = self._spawn(self._watch_name(target))
 
     def usable(self) -> list[Connection]:
         return [connection for connection in self._open.values() if connection.ended is None]
@@ -79,36 +81,35 @@ class Peers:
             await self._changed.wait()
 
     async def close(self) -> None:
-        self._resolved = {}
+        self.set_targets([])
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def _note(self, address: Address, error: Error) -> None:
         self.problems[address] = Problem(error, time.monotonic())
         self._changed.set()
 
     async def _watch_name(self, target: Target) -> None:
-        while target in self._resolved:
+        while True:
             try:
                 found = await addresses.resolve(target.name)
             except Error as error:
                 self._note(target.name, error)
             else:
-                if target in self._resolved:
-                    self._resolved[target] = found
+                self._resolved[target] = found
                 if target.name not in found:
                     self.problems.pop(target.name, None)
                 for address in set(found) - self._dialling:
                     self._dialling.add(address)
                     self._spawn(self._keep_connected(address, target.server_name))
             await asyncio.sleep(RESOLVE_SECONDS)
-        self._watching.discard(target)
 
     async def _keep_connected(self, address: Address, server_name: str) -> None:
         pause = _FIRST_PAUSE_SECONDS

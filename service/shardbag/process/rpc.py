@@ -1,5 +1,6 @@
 """The gRPC side of a server: its streams, the token check, health and reflection."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardbag.core.errors import Error, Unauthenticated
+from shardbag.core.errors import Error, Unauthenticated, Unavailable
 from shardbag.core.gate import Ticket
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
@@ -49,7 +50,7 @@ class RpcServer:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(self._service, methods)]
         )
-        self._health = health.aio.HealthServicer()
+        self._health = _Health()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [self._service, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
@@ -73,6 +74,10 @@ class RpcServer:
         for service in ("", self._service):
             await self._health.set(service, _SERVING if is_ready else _NOT_SERVING)
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._responders)
+
     def announce_change(self) -> None:
         for responder in self._responders:
             responder.announce_change()
@@ -80,6 +85,7 @@ class RpcServer:
     async def drain(self, seconds: float) -> None:
         """Tell the streams, refuse new calls, and wait for the rest."""
         self._is_draining = True
+        self._health.is_closing.set()
         for responder in self._responders:
             responder.announce_drain()
         await self._server.stop(seconds)
@@ -113,6 +119,23 @@ class RpcServer:
             )
 
         return answer
+
+
+class _Health(health.aio.HealthServicer):
+    """Ends its watches, which never end by themselves, so that they do not hold up a drain."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_closing = asyncio.Event()
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        watch = asyncio.create_task(super().Watch(request, context))
+        try:
+            await self.is_closing.wait()
+        finally:
+            watch.cancel()
+            await asyncio.gather(watch, return_exceptions=True)
+        await _abort(context, Unavailable("shutting down"))
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

@@ -16,9 +16,14 @@ from shardbag.process.ports import listen
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.wire.addresses import Address
+from shardbag.wire.channels import SHARD_STREAM
 from shardbag.wire.responder import Handler
 
 log = logging.getLogger(__name__)
+
+# A rolling restart stops a replica as soon as its twin is ready, which routers and direct clients
+# take up to a second to learn. Clients of routers need no such time: they wait for a connection.
+_HANDOVER_SECONDS = 1.5
 
 
 class Server:
@@ -39,6 +44,8 @@ class Server:
         self._settings, self._why_unready = settings, why_unready
         self.is_ready = asyncio.Event()
         self.is_stopping = False
+        self._is_shard = stream_path == SHARD_STREAM
+        self._drain_delay = settings.drain_delay_seconds
         self._stop = asyncio.Event()
         self._failure: BaseException | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,7 +79,7 @@ class Server:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self.stop)
+                asyncio.get_running_loop().add_signal_handler(number, self._signalled)
         await self.rpc.start()
         http = HttpServer(self.app, self._listener, self._settings.security)
         log.info("listening: gRPC on %s, HTTP on %s", self.address, self.http_address)
@@ -82,7 +89,7 @@ class Server:
         await self.rpc.set_ready(False)
         if self._failure is None:
             log.info("draining")
-            await asyncio.sleep(self._settings.drain_delay_seconds)
+            await asyncio.sleep(self._drain_delay)
         await self.rpc.drain(self._settings.drain_seconds)
         await http.stop()
         for task in self._tasks:
@@ -90,6 +97,11 @@ class Server:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._failure is not None:
             raise self._failure
+
+    def _signalled(self) -> None:
+        if self._is_shard and self.is_ready.is_set() and self.rpc.has_streams:
+            self._drain_delay = max(self._drain_delay, _HANDOVER_SECONDS)
+        self.stop()
 
     def _unready(self) -> str:
         if self.is_stopping:

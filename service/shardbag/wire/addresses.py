@@ -3,9 +3,13 @@
 import asyncio
 import ipaddress
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardbag.core.errors import Error, Unavailable
+
+# In a DNS outage each query blocks for seconds. Large lookups need the loop's own threads.
+_resolvers = ThreadPoolExecutor(16, "resolve")
 
 
 class Address(NamedTuple):
@@ -42,8 +46,8 @@ async def resolve(name: Address) -> list[Address]:
     if name.ip is not None:
         return [name]
     try:
-        found = await asyncio.to_thread(
-            socket.getaddrinfo, name.host, name.port, type=socket.SOCK_STREAM
+        found = await asyncio.get_running_loop().run_in_executor(
+            _resolvers, socket.getaddrinfo, name.host, name.port, 0, socket.SOCK_STREAM
         )
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot resolve {name.host!r}: {error}") from None

@@ -1,5 +1,7 @@
 """The gRPC settings that shardbag depends on."""
 
+import logging
+
 import grpc
 
 from shardbag.wire.addresses import Address
@@ -20,6 +22,20 @@ _BULK_TRANSFER: Options = [
     ("grpc.http2.lookahead_bytes", 2**23),
     ("grpc.http2.bdp_probe", 0),
 ]
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """False for two harmless errors of a process that has used grpc.aio on several event loops.
+
+    gRPC wakes every loop through one socket, so all but one find it empty. And the last events of
+    a closed channel may come after its loop has closed too.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_harmless = isinstance(error, BlockingIOError) or str(error) == "Event loop is closed"
+    return not (is_harmless and "PollerCompletionQueue._handle_events" in str(record.msg))
+
+
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
 def open_channel(address: Address, server_name: str, security: Security) -> grpc.aio.Channel:

@@ -64,9 +64,8 @@ class Connection:
         self.news = asyncio.Event()
         """Set when it ends, or when the server says that its status has changed."""
         self.last_call_at = 0.0
-        self._channel = open_channel(address, server_name, security)
+        self._path, self._security = path, security
         self._stream: grpc.aio.StreamStreamCall[bytes, bytes]
-        self._stream = self._channel.stream_stream(path)(metadata=security.metadata())
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._unsent: dict[int, Outgoing] = {}
@@ -83,6 +82,12 @@ class Connection:
 
     async def run(self, on_open: Callable[["Connection"], None]) -> None:
         """Connect, and carry calls until the connection has closed. `ended` then says why."""
+        try:
+            channel = open_channel(self.address, self.server_name, self._security)
+        except Error as error:  # A certificate file may be missing while it is being replaced.
+            self._close(ConnectionLost(f"cannot reach {self.address}: {error}"))
+            return
+        self._stream = channel.stream_stream(self._path)(metadata=self._security.metadata())
         work = self._read(on_open), self._write(), self._count_silence()
         jobs = list(map(asyncio.create_task, work))
         try:
@@ -92,7 +97,7 @@ class Connection:
             for job in jobs:
                 job.cancel()
             self._stream.cancel()
-            await self._channel.close()
+            await channel.close()
 
     def send(self, call: Outgoing, listener: Listener) -> int:
         call_id = next(self._ids)
@@ -137,7 +142,8 @@ class Connection:
             if self._silent_ticks == _TICKS_TO_PING:
                 self._wants_ping = True
                 self._has_output.set()
-            elif self._silent_ticks == _TICKS_TO_STALL:
+            elif _TICKS_TO_STALL <= self._silent_ticks < _TICKS_TO_CLOSE:
+                # At every tick, since a call that had nowhere else to go may have by now.
                 self.is_stalled = True
                 for listener in list(self._listeners.values()):
                     listener.stalled()

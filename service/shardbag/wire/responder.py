@@ -135,14 +135,12 @@ class Responder:
 
     async def _watch(self) -> None:
         """Ends the stream of a caller that has stopped reading, or that ignores a drain."""
-        seen, quiet_seconds = -1, 0
+        before, quiet_seconds = None, 0
         while True:
             await asyncio.sleep(1)
-            quiet_seconds = quiet_seconds + 1 if seen == self._frames_written else 0
-            seen = self._frames_written
+            now = self._frames_written, self._is_writing
+            before, quiet_seconds = now, quiet_seconds + 1 if now == before else 0
             if self._is_draining and self._is_idle() and quiet_seconds >= _LINGER_SECONDS:
                 return
-            if not self._is_writing and not self._is_draining:
-                seen = -1
-            elif self._is_writing and quiet_seconds >= _WRITE_SECONDS:
+            if self._is_writing and quiet_seconds >= _WRITE_SECONDS:
                 raise Overloaded(f"the caller has read no reply for {_WRITE_SECONDS} s")

@@ -1,0 +1,163 @@
+"""Balancing, retries and hedging, over real streams to servers whose answers the test decides."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+import uvloop
+
+from shardbag.core.errors import InvalidRequest, Overloaded
+from shardbag.fanout.exchange import RetryBudget, exchange
+from shardbag.fanout.peers import Peers, targets_of
+from shardbag.process.rpc import RpcServer
+from shardbag.process.settings import Settings
+from shardbag.v1.stream_pb2 import METHOD_POOL
+from shardbag.wire.channels import SHARD_STREAM
+from shardbag.wire.connection import Outgoing
+from shardbag.wire.outbox import Answer
+from shardbag.wire.security import Security
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def replicas(*handlers):
+    """Yields a function that makes one call, and the count of retries by reason."""
+    servers = [RpcServer(Settings(), SHARD_STREAM, {}, handler, 1000) for handler in handlers]
+    for server in servers:
+        await server.start()
+    peers, retries = Peers(SHARD_STREAM, Security()), Counter()
+    peers.set_targets(targets_of([f"127.0.0.1:{each.port}" for each in servers], Security()))
+    budget = RetryBudget(lambda reason: retries.update([reason]))
+    ports = [server.port for server in servers]
+
+    def in_order():
+        return sorted(peers.usable(), key=lambda each: ports.index(each.address.port))
+
+    async def call(request=b"", seconds=20):
+        outgoing = Outgoing(METHOD_POOL, request, time.monotonic() + seconds)
+        return (await exchange(in_order, outgoing, budget)).response
+
+    try:
+        await until(lambda: len(peers.usable()) == len(servers))
+        yield call, retries
+    finally:
+        await peers.close()
+        for server in servers:
+            await server.drain(0)
+
+
+async def echo(call):
+    return Answer(call.request)
+
+
+def test_a_slow_call_is_hedged_and_the_loser_is_cancelled():
+    cancelled = []
+
+    async def never(call):
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.append(call.request)
+
+    async def main():
+        async with replicas(never, echo) as (call, retries):
+            assert await call(b"a") == b"a"
+            assert retries == {"hedge": 1}
+            await until(lambda: cancelled == [b"a"])
+
+    uvloop.run(main())
+
+
+def test_when_all_replicas_are_slow_hedges_stop_at_the_budget():
+    async def main():
+        arrived, release = [], asyncio.Event()
+
+        async def slow(call):
+            arrived.append(call.request)
+            await release.wait()
+            return Answer(call.request)
+
+        async with replicas(slow, slow) as (call, retries):
+            calls = asyncio.gather(*(call(bytes([number])) for number in range(200)))
+            await until(lambda: len(arrived) >= 220)
+            await asyncio.sleep(0.1)
+            assert (len(arrived), retries) == (220, {"hedge": 20})
+            release.set()
+            assert await calls == [bytes([number]) for number in range(200)]
+
+    uvloop.run(main())
+
+
+def test_retries_cannot_feed_an_overload():
+    arrived = []
+
+    async def full(call):
+        arrived.append(call)
+        raise Overloaded("full")
+
+    async def main():
+        async with replicas(full, full) as (call, retries):
+            for _ in range(100):
+                with pytest.raises(Overloaded, match="full"):
+                    await call()
+            assert len(arrived) == 120 == 100 + retries.total()
+
+    uvloop.run(main())
+
+
+def test_a_refusal_is_retried_elsewhere_and_a_bad_request_is_not():
+    async def refuse(call):
+        raise InvalidRequest("bad") if call.request else Overloaded("full")
+
+    async def main():
+        async with replicas(refuse, echo) as (call, retries):
+            assert await call() == b""
+            assert retries.total() == 1
+        async with replicas(refuse, refuse) as (call, retries):
+            with pytest.raises(InvalidRequest, match="bad"):
+                await call(b"x")
+            assert not retries["refused"] + retries["failover"]
+            with pytest.raises(InvalidRequest, match="1001 bytes; the limit is 1000"):
+                await call(bytes(1001))
+
+    uvloop.run(main())
+
+
+def test_the_less_loaded_replica_is_preferred():
+    held = []
+
+    async def hold(call):
+        held.append(call.request)
+        await asyncio.Future()
+
+    async def main():
+        async with replicas(hold, echo) as (call, _):
+            # Hedges rescue the first calls. Once the budget is spent, the rest stay as load.
+            waiting = [asyncio.create_task(call(b"burst")) for _ in range(100)]
+            await until(lambda: sum(task.done() for task in waiting) >= 70)
+            for _ in range(10):
+                assert await call(b"later") == b"later"
+            assert held.count(b"burst") >= 50
+            assert held.count(b"later") <= 1  # Taking turns would give it five.
+            for task in waiting:
+                task.cancel()
+
+    uvloop.run(main())
+
+
+def test_the_deadline_reaches_the_server():
+    async def time_left(call):
+        return Answer(str(call.deadline - time.monotonic()).encode())
+
+    async def main():
+        async with replicas(time_left) as (call, _):
+            assert 5 < float(await call(seconds=7)) <= 7
+
+    uvloop.run(main())
