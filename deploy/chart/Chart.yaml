@@ -1,0 +1,7 @@
+apiVersion: v2
+name: shardbag
+description: Serves the embedding tables of one model from routers and shards
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"

@@ -1,0 +1,29 @@
+{{- /* What the schema cannot say, or not in words that help. */ -}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]{0,35}$" .Release.Name) }}
+{{- fail "the release's name also names Services and StatefulSets: start it with a letter, and use at most 36 letters, digits and dashes" }}
+{{- end }}
+
+{{- if eq (empty .Values.model.url) (empty .Values.model.volume) }}
+{{- fail "set exactly one of model.url and model.volume" }}
+{{- end }}
+
+{{- if and .Values.tls.mutual (not .Values.tls.secretName) }}
+{{- fail "tls.mutual needs tls.secretName" }}
+{{- end }}
+
+{{- $seen := dict }}
+{{- range .Values.shards.groups }}
+{{- if hasKey $seen .name }}
+{{- fail (printf "shards.groups has two groups named %q" .name) }}
+{{- end }}
+{{- $_ := set $seen .name true }}
+
+{{- /* Slots roll at their own pace, so for a while neither plan would be complete. */}}
+{{- $wanted := include "shardbag.planArgs" . }}
+{{- with lookup "apps/v1" "StatefulSet" $.Release.Namespace (printf "%s-%s-0" $.Release.Name .name) }}
+{{- $running := dig "metadata" "annotations" "shardbag/plan" $wanted . }}
+{{- if ne $running $wanted }}
+{{- fail (printf "%s runs with %q, and changing that to %q in place would interrupt lookups: add a group with another name, then remove this one" .metadata.name $running $wanted) }}
+{{- end }}
+{{- end }}
+{{- end }}

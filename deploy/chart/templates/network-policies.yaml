@@ -1,0 +1,45 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+{{- /* A rule with an empty `from` admits everyone, so each is left out when it has no peers. */ -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-router
+  labels: {{- include "shardbag.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "shardbag.routerSelector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- with $policy.clients }}
+    - from: {{ toJson . }}
+      ports: [{port: grpc}, {port: http}]
+    {{- end }}
+    {{- with $policy.scrapers }}
+    - from: {{ toJson . }}
+      ports: [{port: http}]
+    {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-shards
+  labels: {{- include "shardbag.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "shardbag.shardSelector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "shardbag.routerSelector" . | nindent 14 }}
+      ports: [{port: grpc}]
+    {{- if and $policy.directClients $policy.clients }}
+    - from: {{ toJson $policy.clients }}
+      ports: [{port: grpc}]
+    {{- end }}
+    {{- with $policy.scrapers }}
+    - from: {{ toJson . }}
+      ports: [{port: http}]
+    {{- end }}
+{{- end }}

@@ -1,0 +1,92 @@
+{{- $shards := .Values.shards }}
+{{- $model := .Values.model }}
+{{- range $group := $shards.groups }}
+{{- $resources := deepCopy ($group.resources | default $shards.resources | default dict) }}
+{{- if eq $shards.device "cuda" }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- end }}
+{{- range $slot := until (int $group.count) }}
+{{- $selector := include "shardbag.slotSelector" (list $ $group $slot) }}
+{{- $apart := dict "topologyKey" $shards.spreadTopologyKey "labelSelector" (dict "matchLabels" (fromYaml $selector)) }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $.Release.Name }}-{{ $group.name }}-{{ $slot }}
+  labels: {{- merge (fromYaml $selector) (include "shardbag.labels" $ | fromYaml) | toYaml | nindent 4 }}
+  annotations:
+    shardbag/plan: {{ include "shardbag.planArgs" $group | quote }}
+spec:
+  serviceName: {{ $.Release.Name }}-shards
+  replicas: {{ int $shards.replicas }}
+  # Parallel would replace a slot's last ready replica while another one is down.
+  podManagementPolicy: OrderedReady
+  updateStrategy: {type: RollingUpdate}
+  minReadySeconds: {{ int $shards.minReadySeconds }}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      {{- with $shards.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "shardbag.podSpec" (list $ $shards) | nindent 6 }}
+      affinity:
+        podAntiAffinity:
+          {{- if eq $shards.spread "required" }}
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - {{- toYaml $apart | nindent 14 }}
+          {{- else }}
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm: {{- toYaml $apart | nindent 16 }}
+          {{- end }}
+      containers:
+        - name: shard
+          {{- include "shardbag.container" (list $ $shards) | nindent 10 }}
+          args:
+            - shard
+            {{- if $model.url }}
+            - {{ include "shardbag.literal" $model.url }}
+            - --cache-dir=/cache
+            {{- else }}
+            - {{ printf "/models/%s" $model.path | include "shardbag.literal" }}
+            {{- end }}
+            - --index={{ $slot }}
+            {{- range include "shardbag.planArgs" $group | splitList " " }}
+            - {{ include "shardbag.literal" . }}
+            {{- end }}
+            - --device={{ $shards.device }}
+            - --kernel={{ $shards.kernel }}
+            {{- include "shardbag.args" $ | nindent 12 }}
+            {{- range $shards.extraArgs }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- with $model.credentialsSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          startupProbe:
+            httpGet: {path: /readyz, port: http, scheme: {{ include "shardbag.scheme" $ | upper }}}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ div $shards.startupSeconds 2 }}
+          resources: {{- toYaml $resources | nindent 12 }}
+          volumeMounts:
+            {{- include "shardbag.volumeMounts" $ | nindent 12 }}
+            {{- if $model.url }}
+            - {name: cache, mountPath: /cache}
+            {{- else }}
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "shardbag.volumes" $ | nindent 8 }}
+        {{- if $model.url }}
+        - {name: cache, emptyDir: {{ $model.cache | default dict | toJson }}}
+        {{- else }}
+        - {{ merge (dict "name" "models") ($model.volume | default dict) | toJson }}
+        {{- end }}
+{{- end }}
+{{- end }}

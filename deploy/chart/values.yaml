@@ -1,0 +1,114 @@
+# Set both images and one source of the model. docs/kubernetes.md explains the rest.
+
+model:
+  # Either a model directory in object storage, as s3://bucket/prefix ...
+  url: ""
+  # ... with a Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID ...
+  credentialsSecret: ""
+  # ... and an emptyDir for each shard's own rows. Set sizeLimit or medium here.
+  cache: {}
+  # Or any volume that every shard can mount, such as {persistentVolumeClaim: {claimName: models}},
+  volume: {}
+  # and the model directory's path within it.
+  path: ""
+
+shards:
+  # The shard-cpu or shard-cuda image of docker/Dockerfile, in your registry.
+  image: ""
+  # A group is one complete plan: `count` StatefulSets. It may also set `sharding` and `memory`, as
+  # the flags of those names do, and `resources` of its own. Two groups exist only while resharding.
+  groups:
+    - name: a
+      count: 2
+  # Pods of each slot. With one, an upgrade or an eviction interrupts lookups.
+  replicas: 2
+  # `required` leaves a replica unscheduled rather than put it beside another of its slot.
+  spread: required
+  spreadTopologyKey: kubernetes.io/hostname
+  # `cuda` gives each pod one nvidia.com/gpu.
+  device: cpu
+  kernel: auto
+  # A shard that has not loaded its rows after this long is restarted.
+  startupSeconds: 1800
+  # How long a rollout waits after each pod. Routers find pods by DNS, so keep it over the DNS TTL.
+  minReadySeconds: 35
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+
+router:
+  # The router image of docker/Dockerfile, in your registry.
+  image: ""
+  # Ignored while autoscaling is enabled.
+  replicas: 2
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # Of the CPU request.
+    targetCPUPercent: 60
+  service:
+    type: ClusterIP
+    annotations: {}
+  # A router does most of its work on one core: add routers, not cores.
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+# An existing ServiceAccount, for instance one that is bound to a cloud role that reads the bucket.
+serviceAccountName: ""
+# Use "::" in an IPv6 cluster.
+host: 0.0.0.0
+logFormat: json
+# After SIGTERM a pod serves on for the delay, then gives open requests `seconds` to end.
+drain:
+  delaySeconds: 5
+  seconds: 20
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, which routers and shards share.
+  secretName: ""
+  # A name in that certificate. By default RELEASE.NAMESPACE.svc.
+  serverName: ""
+  # Require callers to show a certificate from the same CA.
+  mutual: false
+
+token:
+  # A Secret that holds the bearer token which callers must show.
+  secretName: ""
+  key: token
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call the routers. By default, the pods of this namespace.
+  clients:
+    - podSelector: {}
+  # Let them call shards too, as direct=True does.
+  directClients: false
+  # Peers that may reach every pod's HTTP port, to scrape it.
+  scrapers: []
+
+# The first two need the Prometheus Operator's CRDs. `labels` are what your installation selects by.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+prometheusRule:
+  enabled: false
+  labels: {}
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

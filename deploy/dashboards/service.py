@@ -1,0 +1,79 @@
+"""What callers see, from the routers' metrics."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
+from grafana_foundation_sdk.builders.timeseries import Panel
+
+from deploy.dashboards.queries import mean, now, of_routers, quantile, rate
+from deploy.dashboards.widgets import frame, graph, number
+
+_REQUESTS, _SECONDS = "shardbag_requests_total", "shardbag_request_seconds"
+
+
+def service() -> Dashboard:
+    board = frame("service")
+    failures = rate(_REQUESTS, "", 'outcome=~"unavailable|deadline_exceeded|internal"')
+    for title, unit, query in (
+        ("Lookups", "reqps", rate(_REQUESTS)),
+        ("Failing", "percentunit", f"{failures} / {rate(_REQUESTS)}"),
+        ("p99", "s", quantile(0.99, _SECONDS)),
+        ("Version", "none", f"min({now('shardbag_model_version')})"),
+        ("Ready routers", "none", f"sum({now('shardbag_ready')})"),
+        ("Fewest replicas", "none", f"min({now('shardbag_replicas')})"),
+    ):
+        board.with_panel(number(title, unit, query))
+
+    for row, panels in (
+        ("Lookups", _lookups()),
+        ("Features", _features()),
+        ("Routers", _routers()),
+    ):
+        board.with_row(Row(row))
+        for panel in panels:
+            board.with_panel(panel)
+    return board
+
+
+def _lookups() -> list[Panel]:
+    latency = {f"p{percent}": quantile(percent / 100, _SECONDS) for percent in (50, 90, 99)}
+    stages = mean("shardbag_stage_seconds", "stage")
+    calls = quantile(0.99, "shardbag_call_seconds", "shard")
+    batches = {
+        "samples": mean("shardbag_batch_samples"),
+        "lookups": mean("shardbag_batch_requests"),
+    }
+    return [
+        graph("Outcomes", "reqps", {"{{outcome}}": rate(_REQUESTS, "outcome")}),
+        graph("Latency", "s", latency),
+        graph("Mean time in each stage", "s", {"{{stage}}": stages}),
+        graph("p99 of calls to each shard", "s", {"shard {{shard}}": calls}),
+        graph("Retries", "reqps", {"{{reason}}": rate("shardbag_retries_total", "reason")}),
+        graph("Mean size of a batch", "short", batches),
+    ]
+
+
+def _features() -> list[Panel]:
+    ids, bags, empty = (
+        rate(f"shardbag_feature_{name}_total", "feature") for name in ("ids", "bags", "empty_bags")
+    )
+    skipped = rate("shardbag_feature_skipped_ids_total", "feature, table")
+    return [
+        graph("Ids in a bag", "short", {"{{feature}}": f"{ids} / {bags}"}),
+        graph("Empty bags", "percentunit", {"{{feature}}": f"{empty} / {bags}"}),
+        graph("Skipped ids", "cps", {"{{feature}} in {{table}}": skipped}),
+    ]
+
+
+def _routers() -> list[Panel]:
+    queues = {
+        f"{{{{instance}}}} {kind}": (
+            f"{now(f'shardbag_queued_{kind}')} / {now(f'shardbag_max_queued_{kind}')}"
+        )
+        for kind in ("requests", "bytes")
+    }
+    cores = of_routers(rate("shardbag_process_cpu_seconds_total", "instance"))
+    memory = of_routers(now("shardbag_process_resident_memory_bytes"))
+    return [
+        graph("Queue, as a share of its limit", "percentunit", queues),
+        graph("Cores in use", "short", {"{{instance}}": cores}),
+        graph("Resident memory", "bytes", {"{{instance}}": memory}),
+    ]
