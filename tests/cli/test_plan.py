@@ -58,6 +58,17 @@ def test_a_model_directory_shows_pieces_bytes_and_shares(tmp_path):
     ]
 
 
+def test_a_sample_of_requests_moves_the_cuts(tmp_path):
+    ModelDirectory(tmp_path / "model").publish(ITEMS, lambda table: [np.zeros((10, 16), np.uint8)])
+    sample = write(tmp_path, {"features": {"item": [[0, 0, 1, 9]] * 1000}})
+    flags = ("--shards", 2, "--sharding", "row_wise", "--requests", sample)
+    lines = run(tmp_path / "model", *flags).stdout.splitlines()[3:]
+    assert sorted((line.split()[-1], line.split()[3]) for line in lines) == [
+        ("item[0:1]", "49.4%"),
+        ("item[1:10]", "50.6%"),
+    ]
+
+
 @pytest.mark.parametrize("sharding", ["table_wise", "data_parallel"])
 def test_names_stay_text(tmp_path, sharding):
     names = ["[/bold]", "[red]x:smile:", "a\x1b[2J"]
@@ -92,6 +103,8 @@ def test_bad_paths_are_named(tmp_path):
         run(tmp_path, "--shards", 2)
     with pytest.raises(InvalidModel, match="--dtype is for a config"):
         run(tmp_path, "--shards", 2, "--dtype", "int8")
+    with pytest.raises(InvalidModel, match="in s3://bucket/model were set at import"):
+        run("s3://bucket/model", "--shards", 2, "--dtype", "int8")
     with pytest.raises(InvalidModel, match="cannot read it: No such file"):
         read_plan(tmp_path / "absent", ITEMS)
 

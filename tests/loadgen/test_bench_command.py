@@ -2,14 +2,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from shardbag.cli.main import app
 from shardbag.core.errors import InvalidRequest
+from shardbag.core.id_map import IdMap
+from shardbag.core.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
-from tests.support.cluster import serve
+from shardbag.store.write import write_model
+from tests.support.cluster import Cluster, serve
 
 QUICK = ("--seconds", 0.2, "--warmup", 0)
 
@@ -63,6 +67,23 @@ def test_an_open_loop_answers_every_seeded_arrival(address):
     assert "answered    19 requests" in result.stdout
     assert result.stdout.endswith("errors      0\n")
     assert "0/0.2 s: " in result.stderr
+
+
+def test_every_kind_of_table_takes_the_load(tmp_path):
+    tables = (
+        Table("sequence", 8, 4, ("sequence", "shared"), "none"),
+        Table("scored", 8, 4, ("scored",), "sum", is_weighted=True),
+        Table("placed", 8, 4, ("placed", "shared"), "sum", position_weights=((1.0, 0.5), (2.0,))),
+        *(Table(ids, 8, 4, (ids,), "mean", ids=ids) for ids in ("skip", "modulo", "zch")),
+    )
+    rows = {table.name: np.ones((8, 4), np.float32) for table in tables}
+    write_model(tmp_path, Schema(tables), rows, {"zch": IdMap(np.arange(8) * 3, np.arange(8))})
+    with Cluster(tmp_path, 2, "--sharding=row_wise") as cluster:
+        for mode in ([], ["--direct"]):
+            flags = (*QUICK, "--ids-per-bag", 5, "--json", *mode)
+            result = json.loads(bench(cluster.address, *flags).stdout)
+            assert result["answered"] > 0
+            assert result["errors"] == {}
 
 
 def test_a_trace_is_replayed(address, tmp_path):

@@ -46,6 +46,14 @@ def test_a_trace_is_cut_into_whole_batches(save, form):
     ]
 
 
+def test_raw_ids_are_replayed_and_a_bag_past_its_position_weights_is_refused(save):
+    trace = read_trace(save((-INDICES, OFFSETS)))
+    raw = [feature._replace(takes_any_id=True, longest_bag=2) for feature in PLAIN]
+    assert contents(replay(trace, raw, batch_size=5))[0][0][1] == (-INDICES).tolist()
+    with pytest.raises(InvalidRequest, match="'b' a bag of 2 ids, but it has weights for 1 pos"):
+        replay(trace, [raw[0], raw[1]._replace(longest_bag=1)], batch_size=5)
+
+
 def test_weights_follow_their_ids(save):
     trace = read_trace(save(INDICES), save(OFFSETS), save(INDICES.bfloat16() / 2))
     plain, scored = replay(trace, SCORED, batch_size=2)[1]

@@ -40,6 +40,11 @@ def test_pooling_factors_are_one_for_all_or_one_each():
         features_of(MIXED, [1, 2])
 
 
+def test_a_position_weighted_bag_is_no_longer_than_its_weights():
+    placed = Table("t", 9, 4, ("a", "b", "c"), "sum", position_weights=((1.0,) * 3, (), (1.0,) * 8))
+    assert [f.ids_per_bag for f in features_of(Schema((placed,)), [5])] == [3, 5, 5]
+
+
 def test_weighted_features_travel_apart_with_standard_normal_weights():
     requests = synthesize(features_of(MIXED), batch_size=2)
     plain, scored = requests[0]

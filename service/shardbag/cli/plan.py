@@ -12,6 +12,7 @@ from rich.text import Text
 
 from shardbag.core.errors import InvalidModel
 from shardbag.core.plan import Plan
+from shardbag.core.plan_cost import held_bytes
 from shardbag.core.plan_report import describe_plan
 from shardbag.core.planner import make_plan
 from shardbag.core.schema import Dtype, Schema, Sharding
@@ -49,10 +50,10 @@ MemoryOption = Annotated[
 
 def plan_command(
     model: Annotated[
-        Path,
+        str,
         typer.Argument(
             metavar="MODEL_DIR|CONFIG",
-            help="A model directory, or a config that gives each table's shape.",
+            help="A model directory, local or s3://, or a config that gives each table's shape.",
         ),
     ],
     shards: Annotated[int, typer.Option("--shards", help="The number of shards.")],
@@ -62,12 +63,25 @@ def plan_command(
         Dtype | None,
         typer.Option("--dtype", help="For a config: the dtype of the tables that state none."),
     ] = None,
+    requests: Annotated[
+        Path | None,
+        typer.Option(
+            "--requests",
+            metavar="FILE",
+            help="Plan for the traffic in this sample of requests: JSON, JSON Lines, .npz or .pt.",
+        ),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the plan as JSON, which --plan reads.")
     ] = False,
 ) -> None:
     """Show how a model would be divided among shards. No rows are read."""
     schema = _read_schema(model, dtype)
+    if requests is not None:
+        from shardbag.checkpoints.sample import read_sample
+        from shardbag.core.traffic import with_traffic
+
+        schema = with_traffic(schema, read_sample(requests))
     plan = make_plan(schema, shards, sharding=sharding, memory=memory)
     if as_json:
         print(json.dumps(describe_plan(schema, plan), indent=2))
@@ -75,18 +89,19 @@ def plan_command(
         print_plan(schema, plan)
 
 
-def _read_schema(path: Path, dtype: Dtype | None) -> Schema:
-    if not path.is_dir():
+def _read_schema(model: str, dtype: Dtype | None) -> Schema:
+    path = Path(model)
+    if "://" not in model and not path.is_dir():
         if not path.exists():
             raise InvalidModel(f"{path} does not exist; give a model directory or a config")
         from shardbag.checkpoints.config import config_schema, load_config
 
         return config_schema(load_config(path), dtype=dtype)
     if dtype:
-        raise InvalidModel(f"--dtype is for a config; the dtypes in {path} were set at import")
+        raise InvalidModel(f"--dtype is for a config; the dtypes in {model} were set at import")
     from shardbag.store.directory import ModelDirectory
 
-    return ModelDirectory(path).newest().schema
+    return ModelDirectory(model).newest().schema
 
 
 def print_plan(schema: Schema, plan: Plan) -> None:
@@ -113,12 +128,12 @@ def print_plan(schema: Schema, plan: Plan) -> None:
         )
 
     console = Console()
-    size = format_bytes(sum(table.nbytes for table in schema.tables))
+    size = format_bytes(sum(held_bytes(table) for table in schema.tables))
     tables, shards = _counted(len(schema.tables), "table"), _counted(plan.num_shards, "shard")
     console.print(Text(f"Plan {plan.id}: {tables}, {size}, on {shards}", style="bold"))
     console.print(grid)
     if everywhere:
-        size = format_bytes(sum(table.nbytes for table in everywhere.values()))
+        size = format_bytes(sum(held_bytes(table) for table in everywhere.values()))
         replicas = [p for p in report["shards"][0]["pieces"] if p["table"] in everywhere]
         console.print(Text(f"Replicated on every shard ({size}): {_listed(replicas)}"))
 

@@ -111,8 +111,14 @@ def _check_contents(trace: Trace, features: Sequence[Feature], samples: int) -> 
             f"the trace has {len(trace.weights)} weights for {len(trace.indices)} indices"
         )
     by_feature = np.split(trace.indices, trace.offsets[samples:-1:samples])
-    for feature, ids in zip(features, by_feature, strict=True):
-        if len(outside := ids[(ids < 0) | (ids >= feature.rows)]):
+    longest_bags = np.diff(trace.offsets).reshape(len(features), samples).max(axis=1)
+    for feature, ids, longest in zip(features, by_feature, longest_bags, strict=True):
+        if feature.longest_bag is not None and longest > feature.longest_bag:
+            raise InvalidRequest(
+                f"the trace gives feature {feature.name!r} a bag of {longest} ids, "
+                f"but it has weights for {feature.longest_bag} positions"
+            )
+        if not feature.takes_any_id and len(outside := ids[(ids < 0) | (ids >= feature.rows)]):
             raise InvalidRequest(
                 f"the trace gives feature {feature.name!r} the id {outside[0]}, "
                 f"but its table has {feature.rows} rows"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Schema
+from shardbag.core.schema import Schema, Table
 
 # Requests are made before the clock starts, and sent in a cycle. The pool is large enough that
 # its rows do not stay in a CPU cache, and small enough to make in a fraction of a second.
@@ -24,6 +24,10 @@ class Feature(NamedTuple):
     rows: int
     ids_per_bag: int
     weighted: bool
+    longest_bag: int | None = None
+    """For a position-weighted feature, how many weights it has."""
+    takes_any_id: bool = False
+    """Whether all its tables map raw ids to rows."""
 
 
 class Arrays(NamedTuple):
@@ -43,7 +47,7 @@ def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature
     """The model's features in the order of its tables.
 
     `ids_per_bag` has one number for all features or one for each. Without it, the hints that
-    the model was imported with are used.
+    the model was imported with are used. A position-weighted bag is cut to its weights' length.
     """
     tables_of = schema.tables_of
     if len(ids_per_bag) == 0:
@@ -56,12 +60,19 @@ def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature
             f"the workload has ids per bag for {len(ids_per_bag)} features, "
             f"but the model has {len(tables_of)}"
         )
-    return [
-        Feature(
-            name, min(table.num_embeddings for table in tables), ids, schema.takes_weights(name)
-        )
-        for (name, tables), ids in zip(tables_of.items(), ids_per_bag, strict=True)
-    ]
+    features = []
+    for (name, tables), ids in zip(tables_of.items(), ids_per_bag, strict=True):
+        longest = min(filter(None, (_positions(table, name) for table in tables)), default=None)
+        rows = min(table.num_embeddings for table in tables)
+        weighted, is_raw = schema.takes_weights(name), all(t.ids != "exact" for t in tables)
+        features.append(Feature(name, rows, min(ids, longest or ids), weighted, longest, is_raw))
+    return features
+
+
+def _positions(table: Table, feature: str) -> int:
+    """0 where the feature has no position weights."""
+    weights = table.position_weights
+    return len(weights[table.feature_names.index(feature)]) if weights else 0
 
 
 def by_weighting(features: Sequence[Feature]) -> list[list[int]]:
