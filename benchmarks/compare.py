@@ -7,12 +7,11 @@ from dataclasses import asdict
 from benchmarks import harness, system
 from benchmarks.chart import draw
 from benchmarks.harness import Row
-from benchmarks.model import CACHE, Model
+from benchmarks.model import Model, dlrm
 from benchmarks.peers import floor, front
 from benchmarks.processes import Server, launch
-from benchmarks.rounds import Case, Round, alternate, median
+from benchmarks.rounds import Case, alternate, figures, median
 from benchmarks.system import Lookup, System
-from shardbag.loadgen.shapes import DLRM
 
 # Batch size and callers.
 LOADS = {"lone": (1, 1), "concurrent": (1, 32), "medium": (32, 8), "ranking": (256, 4)}
@@ -48,7 +47,7 @@ async def compare(options: argparse.Namespace) -> None:
         if options.systems or VARIANTS.get(name, load) == load
     ]
     harness.say("Preparing the model and starting the servers")
-    model = Model.of(DLRM.capped(options.max_rows), CACHE / f"dlrm-{options.max_rows}")
+    model = dlrm(options.max_rows)
     requests = {load: model.requests(LOADS[load][0]) for load in options.loads}
     async with contextlib.AsyncExitStack() as stack:
         systems = await _start(list(dict.fromkeys(name for _, name in wanted)), model, stack)
@@ -61,7 +60,10 @@ async def compare(options: argparse.Namespace) -> None:
     rounds = dict(zip(wanted, measured, strict=True))
     costs = {case: median(results).cost for case, results in rounds.items()}
     sections = {
-        "CPU per request, in the median round": [_row(*case, rounds[case]) for case in wanted],
+        "CPU per request, in the median round": [
+            {"load (batch x callers)": _title(load), "system": name} | figures(rounds[load, name])
+            for load, name in wanted
+        ],
         "Ratios of CPU per request": ratios(costs),
     }
     every_round = {" ".join(case): list(map(asdict, rounds[case])) for case in wanted}
@@ -108,20 +110,6 @@ def _title(load: str) -> str:
     return f"{load} ({batch_size} x {callers})"
 
 
-def _row(load: str, name: str, rounds: list[Round]) -> Row:
-    middle, costs = median(rounds), [round_.cost for round_ in rounds]
-    return {
-        "load (batch x callers)": _title(load),
-        "system": name,
-        "CPU µs": middle.cost,
-        **middle.cpu_us,
-        "spread %": round(100 * (max(costs) - min(costs)) / middle.cost),
-        "requests/s": middle.requests_per_second,
-        "p50 ms": middle.p50_ms,
-        "p99 ms": middle.p99_ms,
-    }
-
-
 def ratios(costs: dict[tuple[str, str], float]) -> list[Row]:
     """A row for each goal whose two systems were measured."""
     rows = []
@@ -143,7 +131,7 @@ def ratios(costs: dict[tuple[str, str], float]) -> list[Row]:
 
 
 def main() -> None:
-    flags = harness.parser(__doc__, rounds=5, seconds=1.0)
+    flags = harness.parser(__doc__)
     flags.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="to run")
     flags.add_argument("--systems", nargs="+", choices=SYSTEMS, help="to run on every load")
     options = flags.parse_args()

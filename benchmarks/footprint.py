@@ -82,7 +82,7 @@ async def footprint(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    flags = harness.parser(__doc__)
+    flags = harness.parser(__doc__, timed=False)
     flags.add_argument(
         "--sizes", nargs="+", type=parse_bytes, default=[16 * 2**20, 4 * 2**30], help="of models"
     )

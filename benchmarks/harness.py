@@ -7,7 +7,7 @@ import platform
 import re
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,11 @@ ALLOCATOR = {
     "MALLOC_ARENA_MAX": "4",
 }
 
+# A shared machine's speed drifts within seconds, so cases take many short turns.
+ROUNDS, SECONDS = 9, 0.4
+
 Row = dict[str, Any]
+Part = Callable[[argparse.Namespace], Awaitable[dict[str, list[Row]]]]
 
 
 def run(benchmark: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -44,6 +48,21 @@ def run(benchmark: Callable[[], Coroutine[Any, Any, None]]) -> None:
         sys.exit(130)
 
 
+def run_parts(name: str, flags: argparse.ArgumentParser, parts: Mapping[str, Part]) -> None:
+    """Run a benchmark whose parts each give titled tables, and publish them together."""
+    flags.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="to run")
+    options = flags.parse_args()
+
+    async def measure() -> None:
+        sections: dict[str, list[Row]] = {}
+        for part in options.parts:
+            say(f"Measuring: {part}")
+            sections |= await parts[part](options)
+        publish(name, options.out, sections)
+
+    run(measure)
+
+
 def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 < kind(text) < float("inf"):
@@ -53,16 +72,14 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     return number
 
 
-def parser(
-    description: str | None, *, rounds: int = 0, seconds: float = 0
-) -> argparse.ArgumentParser:
+def parser(description: str | None, *, timed: bool = True) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     flags.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="for results")
-    if rounds:
-        flags.add_argument("--rounds", type=positive(int), default=rounds, help="of each case")
-        flags.add_argument("--seconds", type=positive(float), default=seconds, help="of a round")
+    if timed:
+        flags.add_argument("--rounds", type=positive(int), default=ROUNDS, help="of each case")
+        flags.add_argument("--seconds", type=positive(float), default=SECONDS, help="of a round")
         flags.add_argument(
             "--max-rows", type=positive(int), default=200_000, help="cap on each table's rows"
         )

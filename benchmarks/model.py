@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from benchmarks.processes import ROOT
 from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Table
+from shardbag.core.schema import Pooling, Schema, Table
 from shardbag.loadgen.random_model import write_random_model
-from shardbag.loadgen.shapes import Shape
+from shardbag.loadgen.shapes import DLRM, Shape
 from shardbag.loadgen.workload import Arrays, features_of, synthesize
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
@@ -20,7 +21,7 @@ CACHE = ROOT / "build" / "models"
 
 
 class Model:
-    """Unweighted SUM tables with one feature each, so a request is a single `Arrays`."""
+    """Unweighted tables with one feature each, so a request is a single `Arrays`."""
 
     def __init__(self, path: Path) -> None:
         manifest = ModelDirectory(path).newest()
@@ -34,9 +35,9 @@ class Model:
         self.data = np.asarray(np.memmap(file, np.uint8, mode="c"))
 
     @classmethod
-    def of(cls, shape: Shape, path: Path) -> "Model":
+    def of(cls, shape: Shape, path: Path, pooling: Pooling = "sum") -> "Model":
         """An int8 model of this shape: the one at `path` if it fits, or else a new one there."""
-        schema = shape.schema("int8")
+        schema = Schema(tuple(replace(t, pooling=pooling) for t in shape.schema("int8").tables))
         with suppress(InvalidModel, OSError):
             if (model := cls(path)).schema == schema:
                 return model
@@ -54,14 +55,21 @@ class Model:
         return [arrays for (arrays,) in synthesize(features, batch_size)]
 
     def expected(self, request: Arrays) -> NDArray[np.float64]:
-        """The answer, in plain NumPy."""
+        """The answer, in plain NumPy. A sample's sequence lies side by side, as if pooled."""
         lengths = request.lengths.reshape(len(self.keys), -1)
         by_table = np.split(request.values, np.cumsum(lengths.sum(axis=1))[:-1])
         columns = []
         for table, bags, ids in zip(self.schema.tables, lengths, by_table, strict=True):
             rows = unpack_rows(self.stored_rows(table)[ids], table.dtype, table.embedding_dim)
+            if table.pooling == "none":
+                columns.append(rows.reshape(len(bags), -1).astype(np.float64))
+                continue
             running = np.zeros((len(ids) + 1, table.embedding_dim))
             np.cumsum(rows, axis=0, dtype=np.float64, out=running[1:])
             ends = np.cumsum(bags)
             columns.append(running[ends] - running[ends - bags])
         return np.hstack(columns)
+
+
+def dlrm(max_rows: int) -> Model:
+    return Model.of(DLRM.capped(max_rows), CACHE / f"dlrm-{max_rows}")

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.harness import say
+from benchmarks.harness import Row, say
 from benchmarks.model import Model
 from benchmarks.processes import BenchmarkError, Meter, cpu_seconds, tcp_bytes_received
 from benchmarks.system import TIMEOUT, System
@@ -79,6 +80,33 @@ async def alternate(cases: Sequence[Case], rounds: int, seconds: float) -> list[
 
 def median(rounds: Sequence[Round]) -> Round:
     return sorted(rounds, key=lambda round_: round_.cost)[len(rounds) // 2]
+
+
+def figures(rounds: Sequence[Round]) -> Row:
+    """The median round, and how far the rounds lie apart."""
+    middle, costs = median(rounds), [round_.cost for round_ in rounds]
+    return {
+        "CPU µs": middle.cost,
+        **middle.cpu_us,
+        "spread %": round(100 * (max(costs) - min(costs)) / middle.cost),
+        "requests/s": middle.requests_per_second,
+        "p50 ms": middle.p50_ms,
+        "p99 ms": middle.p99_ms,
+    }
+
+
+def latency(tally: Tally) -> Row:
+    percentiles = {"p50 ms": 50, "p99 ms": 99, "max ms": 100}
+    return {name: tally.latency.percentile_ms(percent) for name, percent in percentiles.items()}
+
+
+def paired_ratio(above: Sequence[Round], below: Sequence[Round]) -> float:
+    """The median ratio of costs within a round, where the machine's drift mostly cancels."""
+    return statistics.median(a.cost / b.cost for a, b in zip(above, below, strict=True))
+
+
+def at_most(figure: float, goal: float) -> Row:
+    return {"goal": f"at most {goal:g}", "met": "yes" if figure <= goal else "no"}
 
 
 async def wire_bytes(case: Case, seconds: float) -> dict[str, float]:

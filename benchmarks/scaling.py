@@ -6,35 +6,24 @@ import contextlib
 import itertools
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Row
-from benchmarks.model import CACHE, Model
-from benchmarks.processes import BenchmarkError, Server
-from benchmarks.rounds import Case, alternate, check, median, require_success, wire_bytes
-from benchmarks.system import TIMEOUT, System, connect, serve
+from benchmarks.model import Model, dlrm
+from benchmarks.processes import BenchmarkError
+from benchmarks.rounds import Case, alternate, check, latency, median, require_success, wire_bytes
+from benchmarks.system import MODES, TIMEOUT, System, both_modes, serve
 from shardbag.loadgen.driver import open_loop
-from shardbag.loadgen.shapes import DLRM, Shape
+from shardbag.loadgen.shapes import Shape
 from shardbag.loadgen.tally import Tally
 
-MODES = ("routed", "direct")
 # About the mean query of MLPerf's DLRM-v2.
 QUERY_SAMPLES = 256
 TARGET_SAMPLES_PER_SECOND = 100_000
 SMALL_REQUESTS_PER_SECOND = 100
-
-
-@contextlib.asynccontextmanager
-async def _both_modes(server: Server) -> AsyncIterator[list[System]]:
-    server.wait_until_ready()
-    async with connect(server) as routed, connect(server, direct=True) as direct:
-        yield [System("routed", server, routed), System("direct", server, direct)]
-
-
-def _dlrm(options: argparse.Namespace) -> Model:
-    return Model.of(DLRM.capped(options.max_rows), CACHE / f"dlrm-{options.max_rows}")
 
 
 async def tenfold(options: argparse.Namespace) -> dict[str, list[Row]]:
@@ -46,7 +35,7 @@ async def tenfold(options: argparse.Namespace) -> dict[str, list[Row]]:
             for tables in (10, 100)
         )
         with serve(few, 2) as small, serve(many, 2) as large:
-            async with _both_modes(small) as on_few, _both_modes(large) as on_many:
+            async with both_modes(small) as on_few, both_modes(large) as on_many:
                 loads = {
                     "batch 64, 10 ids a bag, 10 tables": (on_few, few, few.requests(64)),
                     "batch 640": (on_few, few, few.requests(640)),
@@ -70,18 +59,25 @@ async def tenfold(options: argparse.Namespace) -> dict[str, list[Row]]:
 
 
 async def shards(options: argparse.Namespace) -> dict[str, list[Row]]:
-    model = _dlrm(options)
+    model = dlrm(options.max_rows)
     requests = model.requests(QUERY_SAMPLES)
     per_second = TARGET_SAMPLES_PER_SECOND / QUERY_SAMPLES
     costs, traffic = [], []
-    for sharding, count in itertools.product(options.shardings, options.shards):
-        harness.say(f"{count} shards, {sharding}")
-        with serve(model, count, sharding) as server:
-            async with _both_modes(server) as systems:
-                cases = [Case("dlrm", system, model, requests, callers=4) for system in systems]
-                measured = await alternate(cases, options.rounds, options.seconds)
-                received = [await wire_bytes(case, options.seconds / 2) for case in cases]
-        for mode, result, sizes in zip(MODES, map(median, measured), received, strict=True):
+    for sharding in options.shardings:
+        # All are up at once, so that the shard counts take turns too.
+        async with contextlib.AsyncExitStack() as stack:
+            servers = [stack.enter_context(serve(model, n, sharding)) for n in options.shards]
+            cases = [
+                Case("dlrm", system, model, requests, callers=4)
+                for server in servers
+                for system in await stack.enter_async_context(both_modes(server))
+            ]
+            measured = await alternate(cases, options.rounds, options.seconds)
+            received = [await wire_bytes(case, options.seconds / 2) for case in cases]
+        labels = itertools.product(options.shards, MODES)
+        for (count, mode), result, sizes in zip(
+            labels, map(median, measured), received, strict=True
+        ):
             row = {"sharding": sharding, "shard count": count, "mode": mode}
             cores = {"cores at 100,000 samples/s": result.cost * per_second / 1e6}
             costs.append(row | {"CPU µs": result.cost} | result.cpu_us | cores)
@@ -97,37 +93,40 @@ async def shards(options: argparse.Namespace) -> dict[str, list[Row]]:
 
 async def mixed(options: argparse.Namespace) -> dict[str, list[Row]]:
     """Small requests arrive in an open loop. A closed one would stop sending during a stall."""
-    model = _dlrm(options)
+    model = dlrm(options.max_rows)
     small = model.requests(1)
-    seconds = 2 * options.rounds * options.seconds
-    table = []
+    pool, large = itertools.cycle(small), model.requests(options.large)
+    tallies: dict[tuple[str, str], Tally] = defaultdict(Tally)
     with serve(model, 2) as server:
-        async with _both_modes(server) as systems:
-            for system in systems:
-                large = Case("large", system, model, model.requests(options.large), callers=1)
-                await check(Case("small", system, model, small, callers=1))
-                await check(large)
+        async with both_modes(server) as systems:
+            cases = [Case("large", system, model, large, callers=1) for system in systems]
+            for case in cases:
+                await check(Case("small", case.system, model, small, callers=1))
+                await check(case)
+            for seed, case in itertools.product(range(options.rounds), cases):
+                system, seconds = case.system, options.seconds
                 neighbours: dict[str, contextlib.AbstractAsyncContextManager[None]] = {
                     "none": contextlib.nullcontext(),
-                    "same client": _from_this_client(large),
+                    "same client": _from_this_client(case),
                     "another process": _from_another_process(system, options.large, seconds),
                 }
                 for name, neighbour in neighbours.items():
-                    tally = Tally()
                     async with neighbour:
                         await open_loop(
                             system.lookup,
-                            itertools.cycle(small),
-                            tally,
+                            pool,
+                            tallies[system.name, name],
                             rate=SMALL_REQUESTS_PER_SECOND,
                             seconds=seconds,
+                            seed=seed,
                             grace=TIMEOUT,
                         )
-                    require_success(tally, system.name)
-                    row = {"mode": system.name, "large requests": name, "small": tally.answered}
-                    percentiles = {"p50 ms": 50, "p99 ms": 99, "max ms": 100}
-                    latency = {k: tally.latency.percentile_ms(p) for k, p in percentiles.items()}
-                    table.append(row | latency)
+    table = []
+    for (mode, name), tally in tallies.items():
+        require_success(tally, mode)
+        table.append(
+            {"mode": mode, "large requests": name, "small": tally.answered} | latency(tally)
+        )
     return {f"Latency of one sample while requests of {options.large:,} run back to back": table}
 
 
@@ -170,10 +169,10 @@ async def _from_another_process(system: System, size: int, seconds: float) -> As
 
 async def cores(options: argparse.Namespace) -> dict[str, list[Row]]:
     """Long bags and small replies, so that the caller leaves the cores to the shard."""
-    model = _dlrm(options)
+    model = dlrm(options.max_rows)
     requests = model.requests(512, ids_per_bag=100)
     with serve(model, 1) as server:
-        async with _both_modes(server) as (_, direct):
+        async with both_modes(server) as (_, direct):
             cases = [Case("long bags", direct, model, requests, callers) for callers in (1, 4)]
             measured = await alternate(cases, options.rounds, options.seconds)
     table = [
@@ -193,25 +192,15 @@ PARTS = {"tenfold": tenfold, "shards": shards, "mixed": mixed, "cores": cores}
 
 
 def main() -> None:
-    flags = harness.parser(__doc__, rounds=3, seconds=0.5)
+    flags = harness.parser(__doc__)
     count = harness.positive(int)
     shardings = ["table_wise", "row_wise"]
-    flags.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="to run")
     flags.add_argument("--shards", nargs="+", type=count, default=[1, 2, 4, 8], help="to try")
     flags.add_argument(
         "--shardings", nargs="+", choices=shardings, default=shardings[:1], help="to try"
     )
     flags.add_argument("--large", type=count, default=4096, help="samples in a large request")
-    options = flags.parse_args()
-
-    async def measure() -> None:
-        sections: dict[str, list[Row]] = {}
-        for part in options.parts:
-            harness.say(f"Measuring: {part}")
-            sections |= await PARTS[part](options)
-        harness.publish("scaling", options.out, sections)
-
-    harness.run(measure)
+    harness.run_parts("scaling", flags, PARTS)
 
 
 if __name__ == "__main__":

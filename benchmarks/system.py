@@ -17,6 +17,7 @@ from shardbag.loadgen.workload import Arrays
 Lookup = Callable[[Arrays], Awaitable[NDArray[Any]]]
 
 TIMEOUT = 30.0
+MODES = ("routed", "direct")
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,30 @@ def serve(
     return launch("shardbag", "serve", model.path, *options)
 
 
+def batch_of(request: Arrays) -> shardbag.JaggedBatch:
+    return shardbag.JaggedBatch(request.keys, values=request.values, lengths=request.lengths)
+
+
+def open_client(
+    server: Server, direct: bool = False, dtype: Literal["fp32", "fp16"] = "fp32"
+) -> shardbag.AsyncClient:
+    return shardbag.AsyncClient(server.address, timeout=TIMEOUT, direct=direct, dtype=dtype)
+
+
 @contextlib.asynccontextmanager
 async def connect(
     server: Server, direct: bool = False, dtype: Literal["fp32", "fp16"] = "fp32"
 ) -> AsyncIterator[Lookup]:
-    async with shardbag.AsyncClient(
-        server.address, timeout=TIMEOUT, direct=direct, dtype=dtype
-    ) as client:
+    async with open_client(server, direct, dtype) as client:
 
         async def lookup(request: Arrays) -> NDArray[Any]:
-            batch = shardbag.JaggedBatch(
-                request.keys, values=request.values, lengths=request.lengths
-            )
-            return (await client.lookup(batch)).values
+            return (await client.lookup(batch_of(request))).values
 
         yield lookup
+
+
+@contextlib.asynccontextmanager
+async def both_modes(server: Server) -> AsyncIterator[list[System]]:
+    server.wait_until_ready()
+    async with connect(server) as routed, connect(server, direct=True) as direct:
+        yield [System("routed", server, routed), System("direct", server, direct)]

@@ -1,11 +1,12 @@
-"""TorchRec's int8 EmbeddingBagCollection over a model's stored rows, set up for speed."""
+"""TorchRec's int8 collections over a model's stored rows, set up for speed."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.quant import EmbeddingBagCollection
+from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.quant.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from benchmarks.model import Model
 from shardbag.core.schema import SCALE_AND_BIAS_BYTES, Table
@@ -21,25 +22,11 @@ def tune_torch() -> None:
 
 
 def load(model: Model, tables: Sequence[Table]) -> Forward:
-    configs, weights = [], {}
-    for table in tables:
-        configs.append(
-            EmbeddingBagConfig(
-                name=table.name,
-                num_embeddings=table.num_embeddings,
-                embedding_dim=table.embedding_dim,
-                feature_names=list(table.feature_names),
-                data_type=DataType.INT8,
-            )
-        )
-        stored = torch.from_numpy(model.stored_rows(table))
-        codes = stored[:, SCALE_AND_BIAS_BYTES : SCALE_AND_BIAS_BYTES + table.embedding_dim]
-        weights[table.name] = (codes, stored[:, :SCALE_AND_BIAS_BYTES])
     collection = EmbeddingBagCollection(
-        configs,
+        [EmbeddingBagConfig(**_settings(table)) for table in tables],
         is_weighted=False,
         device=torch.device("cpu"),
-        table_name_to_quantized_weights=weights,
+        table_name_to_quantized_weights={table.name: _weights(model, table) for table in tables},
         cache_features_order=True,
     )
 
@@ -49,3 +36,36 @@ def load(model: Model, tables: Sequence[Table]) -> Forward:
         return pooled
 
     return forward
+
+
+def load_sequence(model: Model, table: Table) -> Forward:
+    collection = EmbeddingCollection(
+        [EmbeddingConfig(**_settings(table))],
+        device=torch.device("cpu"),
+        table_name_to_quantized_weights={table.name: _weights(model, table)},
+        cache_features_order=True,
+    )
+    [feature] = table.feature_names
+
+    def forward(features: KeyedJaggedTensor) -> torch.Tensor:
+        with torch.inference_mode():
+            rows: torch.Tensor = collection(features)[feature].values()
+        return rows
+
+    return forward
+
+
+def _settings(table: Table) -> dict[str, Any]:
+    return {
+        "name": table.name,
+        "num_embeddings": table.num_embeddings,
+        "embedding_dim": table.embedding_dim,
+        "feature_names": list(table.feature_names),
+        "data_type": DataType.INT8,
+    }
+
+
+def _weights(model: Model, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
+    stored = torch.from_numpy(model.stored_rows(table))
+    codes = stored[:, SCALE_AND_BIAS_BYTES : SCALE_AND_BIAS_BYTES + table.embedding_dim]
+    return codes, stored[:, :SCALE_AND_BIAS_BYTES]

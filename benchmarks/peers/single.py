@@ -14,7 +14,11 @@ def main() -> None:
     arguments = front.arguments()
     collection.tune_torch()
     model = Model(arguments.model)
-    forward = collection.load(model, model.schema.tables)
+    tables = model.schema.tables
+    if tables[0].pooling == "none":
+        forward = collection.load_sequence(model, *tables)
+    else:
+        forward = collection.load(model, tables)
     keys = list(model.keys)
 
     # On the event loop: handing each request to a thread would cost more CPU.

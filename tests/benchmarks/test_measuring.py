@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 from benchmarks.compare import ratios
+from benchmarks.kinds import share_longest_bags
 from benchmarks.model import Model
 from benchmarks.peers import floor
 from benchmarks.processes import BenchmarkError, cpu_seconds, launch, tcp_bytes_received
-from benchmarks.rounds import Case, Round, alternate, median
+from benchmarks.rounds import Case, Round, alternate, median, paired_ratio
 from benchmarks.system import System
 from shardbag.loadgen.shapes import Shape
+from shardbag.loadgen.workload import Arrays
 
 SHAPE = Shape(rows=(40, 7), ids_per_bag=(3, 1), dim=8)
 
@@ -90,6 +92,19 @@ def test_tcp_bytes_are_the_payload_received():
 def test_the_median_round_is_chosen_by_total_cost():
     rounds = [Round({"caller": a, "router": b}, 1, 1, 1) for a, b in [(1, 9), (2, 1), (3, 2)]]
     assert median(rounds) is rounds[2]
+
+
+def test_a_paired_ratio_compares_costs_of_the_same_round():
+    above, below = ([Round({"caller": c}, 1, 1, 1) for c in cs] for cs in ([2, 8, 30], [1, 8, 15]))
+    assert paired_ratio(above, below) == 2
+
+
+def test_both_forms_of_a_ranking_request_share_the_longest_bags():
+    request = Arrays(("short", "long"), np.arange(9), np.array([1, 1, 1, 2, 2, 2]), None)
+    expanded, once, sizes, inverse = share_longest_bags(request, 1)
+    assert expanded.values.tolist() == [0, 1, 2, 3, 4, 3, 4, 3, 4]
+    assert (once.values.tolist(), once.lengths.tolist()) == ([0, 1, 2, 3, 4], [1, 1, 1, 2])
+    assert (sizes, inverse.tolist()) == ([3, 1], [[0, 1, 2], [0, 0, 0]])
 
 
 def test_ratios_are_judged_in_the_direction_of_their_goal():
