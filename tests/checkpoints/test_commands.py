@@ -7,13 +7,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import typer
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+from shardbag.checkpoints.sample import read_sample
 from shardbag.cli.import_ import import_command
 from shardbag.cli.inspect import inspect_command
 from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Schema
+from shardbag.core.traffic import with_traffic
 from shardbag.store.directory import ModelDirectory
 from tests.store.models import data_file, flip_bit, read_back, table, write
 
@@ -113,15 +117,32 @@ def test_a_wrong_path_is_explained(tmp_path, checkpoint, monkeypatch, arguments,
         shardbag(*arguments)
 
 
-def test_only_files_from_torch_save_need_torch(tmp_path, checkpoint):
-    def run():
-        command = [sys.executable, "-c", IMPORT, checkpoint, tmp_path / "ctr"]
-        return subprocess.run(command, capture_output=True, text=True)
+def test_importing_needs_no_torch(tmp_path, checkpoint):
+    torch.save({"embedding_bags.b.weight": torch.tensor(ROWS)}, tmp_path / "model.pt")
+    for path, name in (checkpoint, "[red]a"), (tmp_path / "model.pt", "b"):
+        subprocess.run([sys.executable, "-c", IMPORT, path, tmp_path / "ctr"], check=True)
+        np.testing.assert_array_equal(read_back(tmp_path / "ctr")[name], ROWS)
 
-    assert run().returncode == 0
-    np.testing.assert_array_equal(read_back(tmp_path / "ctr")["[red]a"], ROWS)
-    checkpoint.write_bytes(b"PK\x03\x04")
-    assert "install 'shardbag[cpu]'" in run().stderr
+
+def test_a_sample_of_requests_is_kept_as_traffic(tmp_path, checkpoint):
+    (tmp_path / "requests.json").write_text('{"features": {"[red]a": [[0, 0, 0], [0, 3]]}}')
+    command = ["import", checkpoint, tmp_path / "ctr", "--pooling=sum"]
+    shardbag(*command, "--requests", tmp_path / "requests.json")
+    [stored] = ModelDirectory(tmp_path / "ctr").newest().schema.tables
+    assert stored.ids_per_bag == 2.5
+    assert np.interp(1, *zip(*stored.traffic, strict=True)) > 1 / 4  # row 0 is the hot one
+    sample = read_sample(tmp_path / "requests.json")
+    assert (stored,) == with_traffic(Schema((table("[red]a", 4),)), sample).tables
+
+
+def test_import_says_when_a_pinned_version_keeps_it_waiting(tmp_path, checkpoint):
+    command = ["import", checkpoint, tmp_path / "ctr", "--pooling=sum"]
+    assert "is pinned" not in shardbag(*command)
+    ModelDirectory(tmp_path / "ctr").activate(1)
+    assert shardbag(*command).splitlines()[-1] == (
+        "Version 1 is pinned, so version 2 is not served until "
+        f"`shardbag activate {tmp_path / 'ctr'} latest`."
+    )
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -1,23 +1,21 @@
 """Each way of saving a model is either read exactly, or refused with its cause."""
 
 import argparse
+import collections
+import datetime
 import json
+import logging
 import os
+import tracemalloc
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
-from torchrec.inference.modules import quantize_inference_model
-from torchrec.modules import mc_modules
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 from shardbag.checkpoints.importer import import_checkpoint
 from shardbag.core.errors import InvalidModel
@@ -47,9 +45,9 @@ def saved(tmp_path, content, **options):
     return tmp_path / "model.pt"
 
 
-def assert_imports(checkpoint, expected=TABLES):
+def assert_imports(checkpoint, expected=TABLES, **options):
     target = checkpoint.parent / "imported"
-    report = import_checkpoint(checkpoint, target, pooling="sum")
+    report = import_checkpoint(checkpoint, target, pooling="sum", **options)
     rows = read_back(target)
     assert rows.keys() == expected.keys()
     for name, values in expected.items():
@@ -57,10 +55,10 @@ def assert_imports(checkpoint, expected=TABLES):
     return report
 
 
-def assert_refused(checkpoint, message):
+def assert_refused(checkpoint, message, **options):
     target = checkpoint.parent / "imported"
     with pytest.raises(InvalidModel, match=message) as refusal:
-        import_checkpoint(checkpoint, target, pooling="sum")
+        import_checkpoint(checkpoint, target, pooling="sum", **options)
     assert "\n" not in str(refusal.value)
     assert not list(target.glob("*"))
 
@@ -75,6 +73,14 @@ STATE_DICTS = {
     "parameters": lambda: dict(collection().named_parameters()),
     "prefixed": lambda: state("_dmp_wrapped_module.module._orig_mod.sparse."),
     "wrapped": lambda: {"epoch": 3, "state_dict": state("model."), "lr_schedulers": []},
+    "subclass_of_dict": lambda: collections.defaultdict(list, state()),
+    "everyday_objects": lambda: {
+        "hyper_parameters": {"tables": collection().embedding_bag_configs(), "loss": nn.BCELoss()},
+        "args": argparse.Namespace(out=Path("runs"), seen={1}, day=datetime.date(2020, 1, 2)),
+        "metrics": [np.float64(0.5), np.arange(3), b"raw", torch.device("cpu"), torch.float16],
+        "random": [np.random.RandomState(0), np.random.default_rng(0), torch.get_rng_state()],
+        "state_dict": state(),
+    },
     "optimizer": lambda: {
         "optimizer": {f"state.{k}.momentum1": v + 1 for k, v in state().items()},
         "model": state(),
@@ -109,12 +115,19 @@ def test_an_archive_that_another_tool_repacked(tmp_path, compression):
             new.writestr(name, old.read(name))
     assert_imports(tmp_path / "new.pt")
     flip_bit(tmp_path / "new.pt", (tmp_path / "new.pt").read_bytes().index(b"data/1") + 40)
-    with pytest.raises(InvalidModel, match="damaged"):
+    with pytest.raises(InvalidModel, match="damaged" if compression else "is corrupt"):
         import_checkpoint(tmp_path / "new.pt", tmp_path / "other", pooling="sum")
 
 
 def save_legacy(content, path):
     torch.save(content, path, _use_new_zipfile_serialization=False)
+
+
+def save_compressed(content, path):
+    torch.save(content, plain := path.with_suffix(".plain"))
+    with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name), compresslevel=1)
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy, save_file])
@@ -164,34 +177,11 @@ def test_code_in_a_pickle_is_never_run(tmp_path, monkeypatch, zipped):
     assert not (tmp_path / "ran").exists()
 
 
-def zch():
-    ebc, policy = collection(), mc_modules.LFU_EvictionPolicy()
-    remaps = {
-        name: mc_modules.MCHManagedCollisionModule(len(rows), torch.device("cpu"), policy, 1)
-        for name, rows in TABLES.items()
-    }
-    remap = mc_modules.ManagedCollisionCollection(remaps, ebc.embedding_bag_configs())
-    return ManagedCollisionEmbeddingBagCollection(ebc, remap).state_dict()
-
-
-def position_weighted():
-    positions = PositionWeightedModuleCollection({"user": 1, "item": 5})
-    ebc = collection(is_weighted=True)
-    return FeatureProcessedEmbeddingBagCollection(ebc, positions).state_dict()
-
-
-def quantized(dtype):
-    model = nn.ModuleDict({"ebc": collection()})
-    return quantize_inference_model(model, quantization_dtype=dtype).state_dict()
-
-
 REFUSED = {
-    "zch": (zch, "zero-collision hashing"),
-    "position_weighted": (position_weighted, "position-weighted"),
-    "int8": (lambda: quantized(torch.qint8), "quantized"),
-    "int4": (lambda: quantized(torch.quint4x2), "quantized"),
     "module": (collection, r"pickled Python object \(torchrec.*EmbeddingBagCollection\)"),
-    "arguments": (lambda: {"args": argparse.Namespace(), **state()}, r"argparse\.Namespace"),
+    "name_twice": (lambda: {"a": {"b": TABLES["user"]}, "a.b": TABLES["item"]}, "two tensors"),
+    "float8": (lambda: state(change=lambda rows: rows.to(torch.float8_e5m2)), "is float8_e5m2"),
+    "negated": (lambda: state(change=torch._neg_view), "not stored as plain dense"),
     "meta": (lambda: state(change=lambda rows: rows.to("meta")), "holds no values"),
     "sparse": (lambda: state(change=lambda rows: rows.to_sparse()), "not stored as plain dense"),
     "integers": (lambda: state(change=lambda rows: rows.long()), "is int64"),
@@ -208,10 +198,38 @@ def test_what_cannot_be_served_exactly_is_refused(tmp_path, form):
     assert_refused(saved(tmp_path, make()), message)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_is_refused(tmp_path):
-    dcp.save(state(), checkpoint_id=tmp_path / "dcp", no_dist=True)
-    assert_refused(tmp_path / "dcp", "distributed checkpoint")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_module_is_imported_only_when_trusted(tmp_path, zipped):
+    content = {"model": collection(), "epoch": 3}
+    path = saved(tmp_path, content, _use_new_zipfile_serialization=zipped)
+    assert_refused(path, "save only the tensors.*--trust-pickle")
+    assert_imports(path, trust_pickle=True)
+
+
+def test_a_trusted_module_is_refused_if_its_state_dict_would_lose_a_setting(tmp_path):
+    model = nn.ModuleDict({"emb_l": nn.ModuleList([nn.EmbeddingBag(4, 2, padding_idx=0)])})
+    assert_refused(saved(tmp_path, model), "'emb_l.0' has padding_idx set", trust_pickle=True)
+
+
+def test_classes_that_a_pickle_names_are_never_built(tmp_path):
+    class OpensAFile:
+        def __reduce__(self):
+            return logging.FileHandler, (str(tmp_path / "ran"),)
+
+    assert_imports(saved(tmp_path, {**state(), "log": OpensAFile()}))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("save", [torch.save, save_legacy, save_compressed])
+def test_a_table_is_never_in_memory_whole(tmp_path, save):
+    save({"emb_l.0.weight": torch.ones(2**16, 256)}, tmp_path / "model.pt")
+    tracemalloc.start()
+    try:
+        import_checkpoint(tmp_path / "model.pt", tmp_path / "ctr", pooling="sum")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**26 / 3
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy, save_file])

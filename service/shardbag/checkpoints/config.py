@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from shardbag.checkpoints.documents import read_document
 from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Dtype, Pooling, Schema, Sharding, Table
+from shardbag.core.schema import Dtype, IdPolicy, Pooling, Schema, Sharding, Table
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
@@ -29,9 +29,10 @@ class TableConfig(_Section):
     is_weighted: bool | None = None
     dtype: Annotated[Dtype | None, _AnyCase] = None
     sharding: Annotated[Sharding, _AnyCase] = "auto"
-    ids: Annotated[Literal["exact", "skip", "modulo", "modulo_unsigned"], _AnyCase] = "exact"
+    ids: Annotated[IdPolicy, _AnyCase] = "exact"
     ids_per_bag: Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)] = 1.0
     tensor: _Name | None = None
+    checkpoint_dtype: Annotated[Dtype | None, _AnyCase] = None
     num_embeddings: _Size | None = None
     embedding_dim: _Size | None = None
 

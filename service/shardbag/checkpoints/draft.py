@@ -7,13 +7,11 @@ from collections.abc import Sequence
 
 import yaml
 
-from shardbag.checkpoints.matching import (
-    possible_tables,
-    refuse_unsupported,
-    table_name,
-    unusable,
-)
+from shardbag.checkpoints.matching import is_quantized, possible_tables, table_name, unusable
+from shardbag.checkpoints.positions import weights_around
+from shardbag.checkpoints.quantized import recorded_layouts
 from shardbag.checkpoints.tensors import Tensor
+from shardbag.checkpoints.zch import map_prefix
 from shardbag.core.errors import InvalidModel
 
 _INTRODUCTION = """\
@@ -24,7 +22,6 @@ _INTRODUCTION = """\
 
 def draft_config(tensors: Sequence[Tensor]) -> str:
     """Valid YAML throughout, with whatever is not a table in comments. Pooling is left open."""
-    refuse_unsupported(tensors)
     text = _INTRODUCTION
     tables = [tensor for tensor in tensors if table_name(tensor)]
     maybe = possible_tables(tensors)
@@ -35,7 +32,7 @@ def draft_config(tensors: Sequence[Tensor]) -> str:
     for name, tensor in zip(_names(tables), tables, strict=True):
         if problem := unusable(tensor):
             raise InvalidModel(f"{tensor.name!r} {problem}")
-        text += _entry(name, tensor)
+        text += _entry(name, tensor, tensors)
     listed = {tensor.name for tensor in [*tables, *maybe]}
     text += _comment("Not recognised, but perhaps tables; add each with `tensor`", maybe)
     return text + _comment("Other tensors", [t for t in tensors if t.name not in listed])
@@ -49,15 +46,28 @@ def _names(tables: Sequence[Tensor]) -> list[str]:
     return [name if counts[name] == 1 else path for name, path in zip(names, paths, strict=True)]
 
 
-def _entry(name: str, tensor: Tensor) -> str:
-    return (
+def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
+    text = (
         f"  - name: {_quoted(name)}\n"
         f"    feature_names: [{_quoted(name)}]\n"
-        f"    pooling:  # sum or mean\n"
+        f"    pooling:  # sum, mean, or none for a sequence\n"
         f"    tensor: {_quoted(tensor.name)}  # {tensor.dtype}\n"
         f"    num_embeddings: {tensor.shape[0]}\n"
-        f"    embedding_dim: {tensor.shape[1]}\n"
     )
+    if not is_quantized(tensor):
+        text += f"    embedding_dim: {tensor.shape[1]}\n"
+    elif len(layouts := recorded_layouts(tensor, {t.name: t for t in tensors})) == 1:
+        text += f"    embedding_dim: {layouts[0].dim}\n    checkpoint_dtype: {layouts[0].dtype}\n"
+    else:
+        text += "    embedding_dim:  # required: the quantized rows do not show it\n"
+        text += "    checkpoint_dtype:  # required: fp32, fp16, int8 or int4\n"
+    if map_prefix(tensor, tensors):
+        text += "    ids: zch\n"
+    if weights := weights_around(tensor, tensors):
+        text += (
+            f"    # Its collection has position weights for {', '.join(map(_quoted, weights))}\n"
+        )
+    return text
 
 
 def _comment(title: str, tensors: Sequence[Tensor]) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,13 @@ from numpy.typing import NDArray
 
 from shardbag.checkpoints.config import load_config
 from shardbag.checkpoints.formats import read_checkpoint
-from shardbag.checkpoints.matching import (
-    default_config,
-    find_tensor,
-    possible_tables,
-    refuse_unsupported,
-    table_name,
-)
+from shardbag.checkpoints.matching import default_config, possible_tables, table_name
+from shardbag.checkpoints.sample import read_sample
+from shardbag.checkpoints.sources import find_sources
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.core.schema import Dtype, Pooling, Schema, Table
+from shardbag.core.traffic import with_traffic
+from shardbag.store.datafile import PackedRows
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows, unpack_rows
@@ -72,24 +71,27 @@ def import_checkpoint(
     config: str | Path | None = None,
     pooling: Pooling | None = None,
     dtype: Dtype | None = None,
+    requests: str | Path | None = None,
+    trust_pickle: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
-    """Add a version, or raise InvalidModel and add nothing. A table's own settings win."""
+    """Add a version, or raise an Error and add nothing. A table's own settings win."""
     directory = ModelDirectory(model_dir)
     settings = None if config is None else load_config(config)
-    tensors = read_checkpoint(Path(checkpoint))
-    refuse_unsupported(tensors)
-    settings = settings or default_config(tensors)
+    sample = None if requests is None else read_sample(requests)
+    tensors = read_checkpoint(Path(checkpoint), trust_pickle=trust_pickle)
+    sources = find_sources(settings or default_config(tensors), tensors, pooling, dtype)
+    schema = Schema(tuple(source.table for source in sources))
+    if sample:
+        schema = with_traffic(schema, sample)
+    imported = [
+        ImportedTable(table, source.rows, Loss())
+        for table, source in zip(schema.tables, sources, strict=True)
+    ]
+    id_maps = {source.table.name: source.id_map for source in sources if source.id_map}
+    manifest = directory.publish(schema, _packer(imported, progress), id_maps)
 
-    imported = []
-    for entry in settings.tables:
-        source = find_tensor(entry, tensors)
-        kept: Dtype = "fp16" if source.dtype == "float16" else "fp32"
-        table = settings.table(entry, (source.shape[0], source.shape[1]), pooling, dtype or kept)
-        imported.append(ImportedTable(table, source, Loss()))
-    manifest = _publish(directory, imported, progress)
-
-    used = {item.source.name for item in imported}
+    used = {name for source in sources for name in source.tensor_names}
     tables = {tensor.name for tensor in [*filter(table_name, tensors), *possible_tables(tensors)]}
     skipped = [tensor for tensor in tensors if tensor.name not in used]
     return ImportReport(
@@ -100,12 +102,9 @@ def import_checkpoint(
     )
 
 
-def _publish(
-    directory: ModelDirectory, imported: list[ImportedTable], progress: Progress | None
-) -> Manifest:
-    schema = Schema(tuple(item.table for item in imported))
+def _packer(imported: list[ImportedTable], progress: Progress | None) -> PackedRows:
     by_name = {item.table.name: item for item in imported}
-    done, total = 0, sum(table.nbytes for table in schema.tables)
+    done, total = 0, sum(item.table.nbytes for item in imported)
 
     def rows(table: Table) -> Iterator[NDArray[np.uint8]]:
         nonlocal done
@@ -115,11 +114,15 @@ def _publish(
             if progress:
                 progress(done, total)
 
-    return directory.publish(schema, rows)
+    return rows
 
 
 def _pack(item: ImportedTable) -> Iterator[NDArray[np.uint8]]:
-    table, read = item.table, item.source.open()
+    table, quantized = item.table, item.source.packed
+    if quantized and quantized.dtype == table.dtype:
+        yield from starmap(quantized.open(), chunk_ranges(table))
+        return
+    read = item.source.open()
     for start, stop in chunk_ranges(table):
         rows = read(start, stop)
         packed = pack_rows(rows, table.dtype, table=table.name, first_row=start)

@@ -13,13 +13,8 @@ from shardbag.core.schema import first_repeated
 # optimizer state has the tables' shapes and names that contain theirs.
 _TABLE = re.compile(r"(?:^|\.)(?:(?:embedding_bags|embeddings)\.([^.]+)|(emb_l\.\d+))\.weight\Z")
 
-# Where one of these is in a checkpoint, the rows alone are not the model.
-_NOT_PLAIN = {
-    "zero-collision hashing (ZCH)": r"_managed_collision_modules|_mch_\w+|_hash_zch_\w+",
-    "position-weighted features": r"position_weights?",
-    "feature processors": r"_feature_processors",
-    "in-training pruning (ITEP)": r"\w+_itp_address_lookup",
-}
+# The attributes under which TorchRec's wrappers keep the collection that they wrap.
+_WRAPPED = re.compile(r"(?<![^.])_embedding_(module|bag_collection|collection)\.\Z")
 
 
 def table_name(tensor: Tensor) -> str | None:
@@ -41,14 +36,17 @@ def possible_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def refuse_unsupported(tensors: Sequence[Tensor]) -> None:
-    for kind, marker in _NOT_PLAIN.items():
-        for tensor in tensors:
-            if re.search(rf"(^|\.)({marker})(\.|$)", tensor.name):
-                raise InvalidModel(
-                    f"the checkpoint uses {kind} (it holds {tensor.name!r}), which is not "
-                    "supported yet: its rows alone, served as plain tables, give wrong scores"
-                )
+def owners(tensor: Tensor) -> list[str]:
+    """The prefixes of a table's collection, and of each TorchRec module that wraps that.
+
+    For "m._embedding_module.embedding_bags.t.weight" they are "m._embedding_module." and "m.".
+    """
+    if not (match := _TABLE.search(tensor.name)):
+        return []
+    prefixes = [tensor.name[: match.start() + match[0].startswith(".")]]
+    while wrapped := _WRAPPED.search(prefixes[-1]):
+        prefixes.append(prefixes[-1][: wrapped.start()])
+    return prefixes
 
 
 def default_config(tensors: Sequence[Tensor]) -> Config:
@@ -84,13 +82,20 @@ def find_tensor(entry: TableConfig, tensors: Sequence[Tensor]) -> Tensor:
     [tensor] = matches
     if problem := unusable(tensor):
         raise InvalidModel(f"table {entry.name!r}: {tensor.name!r} {problem}")
+    return tensor
+
+
+def check_shape(entry: TableConfig, tensor: Tensor) -> None:
     for key, size in zip(("num_embeddings", "embedding_dim"), tensor.shape, strict=True):
         if (stated := getattr(entry, key)) not in (None, size):
             raise InvalidModel(
                 f"table {entry.name!r}: the config says that {key} is {stated}, "
                 f"but it is {size} in the checkpoint ({tensor.name!r})"
             )
-    return tensor
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.dtype in ("uint8", "uint4x2")
 
 
 def unusable(tensor: Tensor) -> str | None:
@@ -99,13 +104,9 @@ def unusable(tensor: Tensor) -> str | None:
         return tensor.problem
     if len(tensor.shape) != 2:
         return f"has shape {list(tensor.shape)}; a table has two dimensions"
-    if re.fullmatch(r"q?u?int(8|4x2)", tensor.dtype):
-        return (
-            f"is {tensor.dtype}: quantized checkpoints are not supported yet; "
-            "import the float checkpoint with --dtype"
-        )
-    if tensor.dtype not in FLOAT_LAYOUTS:
-        return f"is {tensor.dtype}; a table must be one of {', '.join(FLOAT_LAYOUTS)}"
+    if tensor.dtype not in FLOAT_LAYOUTS and not is_quantized(tensor):
+        floats = ", ".join(FLOAT_LAYOUTS)
+        return f"is {tensor.dtype}; a table must be one of {floats}, or quantized by TorchRec"
     return None
 
 
@@ -122,6 +123,15 @@ def _matches(entry: TableConfig, tensors: Sequence[Tensor]) -> list[Tensor]:
             if _ends_with(tensor, weight)
         ]
         or [tensor for tensor in tensors if tensor.name == entry.name]
+        # "query.user" for the table "user" of the collection "query".
+        or [
+            tensor
+            for tensor in filter(table_name, tensors)
+            if any(
+                f".{owner}{table_name(tensor)}".endswith(f".{entry.name}")
+                for owner in owners(tensor)
+            )
+        ]
     )
 
 

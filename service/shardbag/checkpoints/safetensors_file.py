@@ -1,6 +1,7 @@
 """Reads safetensors files, alone or as a set with an index. Needs no torch."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -59,4 +60,5 @@ def read_safetensors_index(path: Path) -> list[Tensor]:
 def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
     shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
     offset = data_start + entry["data_offsets"][0]
-    return Tensor(name, shape, dtype, lambda: source.matrix(offset, dtype, shape[1], (shape[1], 1)))
+    dim = math.prod(shape[1:])
+    return Tensor(name, shape, dtype, lambda: source.matrix(offset, dtype, dim, (dim, 1)))

@@ -2,24 +2,33 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Dtype
 
 # The dtypes that a table may have, by torch's names, and how NumPy reads their bytes.
 FLOAT_LAYOUTS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
+LAYOUTS = FLOAT_LAYOUTS | {"uint8": "u1", "uint4x2": "u1", "int32": "<i4", "int64": "<i8"}
 _MAX_READ_BYTES = 16 * 2**20
 
 RowReader = Callable[[int, int], NDArray[Any]]
-"""Gives rows `start` up to `stop` of a matrix, as NumPy floats."""
+"""Gives rows `start` up to `stop` of a matrix. A vector is read as one column."""
+
+
+class Packed(NamedTuple):
+    """Rows that are already quantized, in the model directory's layout."""
+
+    dtype: Dtype
+    open: Callable[[], RowReader]
 
 
 @dataclass(frozen=True)
@@ -30,23 +39,49 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     open: Callable[[], RowReader]
-    """For a float matrix only. Checks the stored bytes, as far as the format allows."""
+    """For a matrix or vector with a dtype in LAYOUTS. Checks the bytes, if the format allows."""
     problem: str | None = None
     """Why its values cannot be read, if they cannot."""
+    packed: Packed | None = None
+
+    def vector(self, dtypes: Collection[str]) -> NDArray[Any]:
+        """All of a one-dimensional tensor, which must have one of these dtypes."""
+        if self.problem:
+            raise InvalidModel(f"{self.name!r} {self.problem}")
+        if len(self.shape) != 1 or not self.shape[0] or self.dtype not in dtypes:
+            raise InvalidModel(
+                f"{self.name!r} is {self.dtype} of shape {list(self.shape)}; "
+                f"it should be a vector of {' or '.join(dtypes)}"
+            )
+        return self.open()(0, self.shape[0])[:, 0]
+
+
+def unreadable(name: str, shape: tuple[int, ...], dtype: str, problem: str) -> Tensor:
+    """A tensor that is an error only if it is needed."""
+
+    def refuse() -> RowReader:
+        raise InvalidModel(f"{name!r} {problem}")
+
+    return Tensor(name, shape, dtype, refuse, problem)
 
 
 class SourceFile:
-    """A file that must stay as it is. A trainer that saves over it would mix two models."""
+    """A file that must stay as it is. A trainer that saves over it would mix two models.
 
-    def __init__(self, path: Path) -> None:
+    `copy` is a temporary file to read in its place, which lasts as long as this object.
+    """
+
+    def __init__(self, path: Path, copy: IO[bytes] | None = None) -> None:
         self.path = path
-        self._stamp = _stamp(path.stat())
+        self._copy = copy
+        self._content = Path(copy.name) if copy else path
+        self._stamp = _stamp(self._content.stat())
         # Fused tables are views of one storage, which should be read for its checksum only once.
         self.crc32 = cache(self._crc32)
 
     def _crc32(self, offset: int, size: int) -> int:
         crc = 0
-        with self._open() as file:
+        with self.open() as file:
             file.seek(offset)
             for done in range(0, size, _MAX_READ_BYTES):
                 crc = zlib.crc32(file.read(min(_MAX_READ_BYTES, size - done)), crc)
@@ -54,13 +89,13 @@ class SourceFile:
 
     def matrix(self, offset: int, dtype: str, dim: int, strides: tuple[int, ...]) -> RowReader:
         """A reader of the matrix that starts at byte `offset`. Strides count values."""
-        layout = np.dtype(FLOAT_LAYOUTS[dtype])
+        layout = np.dtype(LAYOUTS[dtype])
         down, across = (stride * layout.itemsize for stride in strides)
 
         def read(start: int, stop: int) -> NDArray[Any]:
             first = offset + start * down
             size = (stop - start - 1) * down + (dim - 1) * across + layout.itemsize
-            with self._open() as file:
+            with self.open() as file:
                 # A few rows of a transposed matrix span all of it, which is too much to read.
                 if size > _MAX_READ_BYTES:
                     data: Any = np.memmap(file, mode="r", offset=first, shape=size)
@@ -74,9 +109,9 @@ class SourceFile:
         return read
 
     @contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[BinaryIO]:
         try:
-            with self.path.open("rb") as file:
+            with self._content.open("rb") as file:
                 self._check_unchanged(file)
                 yield file
                 self._check_unchanged(file)

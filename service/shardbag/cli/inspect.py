@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardbag.cli.import_ import TrustOption
 from shardbag.cli.show_model import print_tables as print_tables
 from shardbag.cli.show_model import printable as printable
 from shardbag.cli.show_model import show_model
@@ -18,6 +19,7 @@ def inspect_command(
         bool,
         typer.Option("--check", help="Check every row of a model directory against its checksum."),
     ] = False,
+    trust_pickle: TrustOption = False,
 ) -> None:
     """Show what a model directory holds, or draft a config for a checkpoint."""
     from shardbag.checkpoints.formats import is_checkpoint, read_checkpoint
@@ -25,11 +27,11 @@ def inspect_command(
     directory = ModelDirectory(path)
     if not directory.files.exists():
         raise InvalidModel(f"there is no checkpoint or model directory at {path}")
-    if not is_checkpoint(Path(path)):
+    if "://" in path or not is_checkpoint(Path(path)):
         show_model(directory, check)
     elif check:
         raise InvalidModel(f"--check is for a model directory, and {path} is not one")
     else:
         from shardbag.checkpoints.draft import draft_config
 
-        typer.echo(draft_config(read_checkpoint(Path(path))), nl=False)
+        typer.echo(draft_config(read_checkpoint(Path(path), trust_pickle=trust_pickle)), nl=False)

@@ -1,0 +1,161 @@
+"""Reads the tables of a model that TorchRec has quantized.
+
+Such a table is a matrix of bytes, whose shape gives neither its dim nor its dtype: 32 bytes are
+16 fp16 values, or 13 to 28 int8 codes with their scale, bias and padding. The collection's `tbes`
+list the dims and dtypes, but by feature and without names.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.checkpoints.config import TableConfig
+from shardbag.checkpoints.matching import owners, table_name
+from shardbag.checkpoints.tensors import Packed, RowReader, Tensor
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import ROW_ALIGNMENT, SCALE_AND_BIAS_BYTES, Dtype, row_bytes
+from shardbag.store.packing import unpack_rows
+
+# By the numbers of FBGEMM's SparseType.
+_DTYPES: dict[int, Dtype] = {0: "fp32", 1: "fp16", 2: "int8", 3: "int4"}
+_BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
+_FLOATS = {"fp32": "float32", "fp16": "float16"}
+_INTEGERS = ("uint8", "int32", "int64")
+_ALIGNMENTS = [2**power for power in range(10)]
+_SPLIT = ("_qscale", "_qbias")
+_ByName = Mapping[str, Tensor]
+
+
+class Layout(NamedTuple):
+    dtype: Dtype
+    dim: int
+
+    def width(self, alignment: int = 1) -> int:
+        used = -(-self.dim * _BITS[self.dtype] // 8)
+        used += 0 if self.dtype in _FLOATS else SCALE_AND_BIAS_BYTES
+        return -(-used // alignment) * alignment
+
+
+def dequantized(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Tensor:
+    """The table's values, with its rows also as they are in `packed`."""
+    layout = _layout(entry, tensor, tensors)
+    parts = [*_scale_and_bias(tensor, tensors), tensor]
+
+    def open_packed() -> RowReader:
+        return partial(_read_packed, entry.name, layout, [part.open() for part in parts])
+
+    def open_values() -> RowReader:
+        read = open_packed()
+        return lambda start, stop: unpack_rows(read(start, stop), *layout)
+
+    shape, dtype = (tensor.shape[0], layout.dim), _FLOATS.get(layout.dtype, layout.dtype)
+    return Tensor(tensor.name, shape, dtype, open_values, packed=Packed(layout.dtype, open_packed))
+
+
+def _scale_and_bias(tensor: Tensor, tensors: _ByName) -> list[Tensor]:
+    """Both, if the checkpoint keeps them apart from the codes."""
+    found = [tensors[name] for end in _SPLIT if (name := tensor.name + end) in tensors]
+    expected = [("float16", (tensor.shape[0], 1))] * 2
+    if found and [(part.dtype, part.shape) for part in found] != expected:
+        raise InvalidModel(f"{tensor.name!r} needs a float16 scale and bias for each of its rows")
+    return found
+
+
+def recorded_layouts(tensor: Tensor, tensors: _ByName) -> list[Layout]:
+    """Every layout that the collection lists, and that may be this table's."""
+    collection = owners(tensor)[:1]
+    listed = _listed(collection[0], tensors) if collection else set()
+    peers = [t for t in tensors.values() if table_name(t) and owners(t)[:1] == collection]
+    shapes = {(peer.shape[0], _width(peer, tensors)) for peer in peers}
+    own = tensor.shape[0], _width(tensor, tensors)
+    # The padding of rows is not recorded, but it is the same throughout a collection.
+    return sorted(
+        {
+            layout
+            for alignment in _ALIGNMENTS
+            if shapes <= {(rows, layout.width(alignment)) for rows, layout in listed}
+            for rows, layout in listed
+            if (rows, layout.width(alignment)) == own and _suits(layout, tensor, tensors)
+        }
+    )
+
+
+def _layout(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Layout:
+    dim = entry.embedding_dim
+    dtype = entry.checkpoint_dtype or ("int4" if tensor.dtype == "uint4x2" else None)
+    where = f"table {entry.name!r}: {tensor.name!r} is quantized"
+    possible = recorded_layouts(tensor, tensors)
+    if not possible and dtype and dim:
+        stated, width = Layout(dtype, dim), _width(tensor, tensors)
+        if width not in map(stated.width, (1, 4, 8, ROW_ALIGNMENT, 128)):
+            raise InvalidModel(f"{where}, and its rows of {width} bytes are not {_say([stated])}")
+        possible = [stated] if _suits(stated, tensor, tensors) else []
+    fitting = [one for one in possible if dtype in (None, one.dtype) and dim in (None, one.dim)]
+    if len(fitting) == 1:
+        return fitting[0]
+    if possible and not fitting:
+        raise InvalidModel(f"{where} as {_say(possible)}, which is not what the config says")
+    raise InvalidModel(
+        f"{where}, and the checkpoint does not show how"
+        + (f" ({_say(fitting)})" if fitting else "")
+        + "; give its embedding_dim and checkpoint_dtype in the config"
+    )
+
+
+def _listed(collection: str, tensors: _ByName) -> set[tuple[int, Layout]]:
+    """The row count and layout of each feature of a collection."""
+    pattern, listed = re.compile(rf"({re.escape(collection)}tbes\.\d+\.)(\w+)"), set()
+    for name, tensor in tensors.items():
+        if not (match := pattern.fullmatch(name)):
+            continue
+        if match[2] in ("index_remappings_array", "index_remapping_hash_table"):
+            if all(tensor.shape):
+                raise InvalidModel(f"{name!r} maps the ids of pruned tables, which is not served")
+        elif match[2] == "weights_tys":
+            names = [match[1] + last for last in ("weights_tys", "rows_per_table", "D_offsets")]
+            if not all(name in tensors for name in names):
+                continue
+            types, rows, offsets = (tensors[name].vector(_INTEGERS) for name in names)
+            for number, count, dim in zip(types, rows, np.diff(offsets), strict=False):
+                if number not in _DTYPES:
+                    raise InvalidModel(
+                        f"{name!r} lists FBGEMM's type number {number}; only fp32, fp16, int8 "
+                        "and int4 are served, so import the float checkpoint"
+                    )
+                listed.add((int(count), Layout(_DTYPES[number], int(dim))))
+    return listed
+
+
+def _width(tensor: Tensor, tensors: _ByName) -> int:
+    return tensor.shape[1] + (SCALE_AND_BIAS_BYTES if _scale_and_bias(tensor, tensors) else 0)
+
+
+def _suits(layout: Layout, tensor: Tensor, tensors: _ByName) -> bool:
+    if tensor.dtype == "uint4x2":
+        return layout.dtype == "int4"
+    return layout.dtype not in _FLOATS or not _scale_and_bias(tensor, tensors)
+
+
+def _say(layouts: Sequence[Layout]) -> str:
+    return " or ".join(f"{layout.dtype} of dim {layout.dim}" for layout in layouts)
+
+
+def _read_packed(
+    table: str, layout: Layout, parts: Sequence[RowReader], start: int, stop: int
+) -> NDArray[Any]:
+    saved = np.hstack([read(start, stop).view(np.uint8) for read in parts])
+    # The checkpoint's padding may hold anything; ours is zeros.
+    packed = np.zeros((stop - start, row_bytes(*layout)), np.uint8)
+    packed[:, : layout.width()] = saved[:, : layout.width()]
+    floats = packed.view("<f4" if layout.dtype == "fp32" else "<f2")
+    is_finite = np.isfinite(floats if layout.dtype in _FLOATS else floats[:, :2]).all(axis=1)
+    if not is_finite.all():
+        raise InvalidModel(
+            f"table {table!r}: row {start + is_finite.argmin()} holds a NaN or an infinity; "
+            "only finite values can be served"
+        )
+    return packed

@@ -1,0 +1,79 @@
+"""Finds the id map of a table that uses zero-collision hashing (ZCH)."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardbag.checkpoints.matching import owners, table_name
+from shardbag.checkpoints.tensors import Tensor
+from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
+
+_MODULES = "_managed_collision_collection._managed_collision_modules."
+_RAW_IDS, _ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
+_MARKER = re.compile(rf"(?<![^.])({_RAW_IDS}|{_ROWS}|_hash_zch_identities)\Z")
+
+
+def map_prefix(table: Tensor, tensors: Sequence[Tensor]) -> str | None:
+    """Where the state of the module that maps this table's ids is, if one does."""
+    for owner in owners(table):
+        prefix = f"{owner}{_MODULES}{table_name(table)}."
+        if any(tensor.name.startswith(prefix) for tensor in tensors):
+            return prefix
+    return None
+
+
+def refuse_stray_maps(tensors: Sequence[Tensor]) -> None:
+    """A map that is not wrapped with its table may belong to any table."""
+    claimed = {
+        f"{owner}{_MODULES}{table_name(table)}." for table in tensors for owner in owners(table)
+    }
+    for tensor in tensors:
+        if (marker := _MARKER.search(tensor.name)) and tensor.name[: marker.start()] not in claimed:
+            raise InvalidModel(
+                f"the checkpoint uses zero-collision hashing (it holds {tensor.name!r}), but not "
+                "inside a ManagedCollisionEmbeddingBagCollection or "
+                "ManagedCollisionEmbeddingCollection, so it does not show for which table"
+            )
+
+
+def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> IdMap:
+    state = {t.name.removeprefix(prefix): t for t in tensors if t.name.startswith(prefix)}
+    if _RAW_IDS not in state or _ROWS not in state:
+        is_hash = "_hash_zch_identities" in state
+        raise InvalidModel(
+            f"its ids are mapped by {'multi-probe ZCH' if is_hash else 'an unknown module'} "
+            f"({prefix[:-1]!r}); only MCHManagedCollisionModule can be served exactly"
+        )
+    if "_output_segments_tensor" in state:
+        cuts = state["_output_segments_tensor"].vector(["int64"])
+        _check_one_segment(cuts[cuts >= 0].tolist(), num_rows)
+    raw_ids, rows = (state[name].vector(["int64"]) for name in (_RAW_IDS, _ROWS))
+    if (
+        len(raw_ids) != num_rows
+        or len(rows) != num_rows
+        or rows.min() < 0
+        or rows.max() >= num_rows
+    ):
+        raise InvalidModel(f"its ZCH map ({prefix[:-1]!r}) does not fit its {num_rows} rows")
+    if np.any(raw_ids[1:] < raw_ids[:-1]):
+        raise InvalidModel(
+            f"the raw ids of its ZCH map ({prefix[:-1]!r}) are not sorted, as when it was sharded; "
+            "load the checkpoint into an unsharded model, and import that model's state dict"
+        )
+    return IdMap(raw_ids, rows)
+
+
+def _check_one_segment(cuts: list[int], num_rows: int) -> None:
+    if len(cuts) > 2:
+        raise InvalidModel(
+            f"its ZCH map was sharded over {len(cuts) - 1} ranks, each with a row of its own for "
+            "unknown ids, which cannot be served exactly; to send them all to the last row, load "
+            "the checkpoint into an unsharded model, and import that model's state dict"
+        )
+    if cuts != [0, num_rows]:
+        raise InvalidModel(
+            f"its ZCH map has the output range {cuts}, not [0, {num_rows}]; "
+            "a map with an output offset or another size than its table cannot be served"
+        )

@@ -1,0 +1,1 @@
+"""Compares what a running service answers with the checkpoint that it should be serving."""

@@ -1,0 +1,79 @@
+"""Chooses the bags to look up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.checkpoints.sources import Source
+from shardbag.core.batch import JaggedBatch
+from shardbag.core.id_map import IdMap
+from shardbag.core.plan import Piece
+from shardbag.core.schema import Table
+
+Ids = NDArray[np.int64]
+_INT64 = np.iinfo(np.int64)
+# Keeps each call within a router's default limits, and this process small.
+_MAX_BAGS, _MAX_VALUES = 4096, 2**22
+
+
+class Bags(NamedTuple):
+    feature: str
+    ids: Ids
+    lengths: Ids
+
+
+def probe_bags(
+    source: Source, pieces: Sequence[Piece], count: int, random: np.random.Generator
+) -> Iterator[Bags]:
+    """For each feature: chosen rows alone, then in bags of several, which show the pooling."""
+    table = source.table
+    if source.id_map:
+        ids = _mapped_ids(source.id_map, count, random)
+    else:
+        spans = sorted({(piece.start, piece.stop) for piece in pieces if piece.table == table.name})
+        ids = np.concatenate([_ends_and_random(*span, count, random) for span in spans])
+    if table.ids != "exact":
+        edges = [-1, table.num_embeddings, _INT64.min, _INT64.max]
+        raw = random.integers(_INT64.min, _INT64.max, 16)
+        ids = np.concatenate([ids, np.array(edges, np.int64), raw])
+    for index, feature in enumerate(table.feature_names):
+        limit = len(table.position_weights[index]) if table.position_weights else 0
+        several = np.minimum([0, 2, 2, 3, 5, limit or 8], limit or 8)
+        lengths = np.concatenate([np.ones(len(ids), np.int64), several])
+        yield Bags(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)
+
+
+def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Bags]:
+    """For each of the table's features that the requests have, all of its bags."""
+    found: dict[str, list[JaggedBatch]] = {}
+    for request in requests:
+        for key, part in zip(request.keys, request.split([1] * len(request.keys)), strict=True):
+            if key in table.feature_names:
+                found.setdefault(key, []).append(part)
+    for feature, parts in found.items():
+        ids = np.concatenate([part.values for part in parts], dtype=np.int64)
+        yield Bags(feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64))
+
+
+def in_calls(bags: Bags, dim: int) -> Iterator[Bags]:
+    offsets = np.concatenate([[0], bags.lengths.cumsum()])
+    # A bag costs a row for each id, and one for its result.
+    cost = (offsets[:-1] + np.arange(len(bags.lengths))) * max(dim, _MAX_VALUES // _MAX_BAGS)
+    cuts = np.flatnonzero(np.diff(cost // _MAX_VALUES, prepend=-1))
+    for start, stop in pairwise([*cuts, len(bags.lengths)]):
+        ids = bags.ids[offsets[start] : offsets[stop]]
+        yield Bags(bags.feature, ids, bags.lengths[start:stop])
+
+
+def _ends_and_random(start: int, stop: int, count: int, random: np.random.Generator) -> Ids:
+    drawn = start + random.choice(stop - start, min(count, stop - start), replace=False)
+    return np.union1d(np.array([start, stop - 1], np.int64), drawn)
+
+
+def _mapped_ids(id_map: IdMap, count: int, random: np.random.Generator) -> Ids:
+    """TorchRec fills the end of the map, its unused slots, with the largest id."""
+    used = max(int(id_map.raw_ids.searchsorted(_INT64.max)), 1)
+    return id_map.raw_ids[_ends_and_random(0, used, count, random)]

@@ -1,0 +1,91 @@
+"""Works out a lookup from the checkpoint alone, in float64, without the service's kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.checkpoints.sources import Source
+from shardbag.core.errors import InvalidModel
+from shardbag.store.packing import pack_rows, unpack_rows
+from shardbag.verify.probes import Bags, Ids
+
+Floats = NDArray[np.float64]
+# Of a row's largest value. A GPU dequantizes in fp16 arithmetic.
+_TOLERANCE = {"fp32": 1e-6, "fp16": 1e-6, "int8": 2**-9, "int4": 2**-9}
+_FP32_EPSILON = 2**-23
+
+
+class Expected(NamedTuple):
+    """A row for each bag, or for each id of a sequence."""
+
+    exact: Floats
+    """From the checkpoint's values."""
+    stored: Floats
+    """From those values once they are rounded to the table's dtype, as an import rounds them."""
+    tolerance: Floats
+    """How far arithmetic may take a right answer from `stored`, as one column."""
+    lengths: Ids
+    """The ids of each bag that count."""
+
+
+class Reference:
+    def __init__(self, source: Source) -> None:
+        self._table, self._id_map, self._packed = source.table, source.id_map, source.rows.packed
+        self._read = source.rows.open()
+
+    def expected(self, bags: Bags, weights: NDArray[np.float32] | None) -> Expected:
+        table, count = self._table, len(bags.lengths)
+        bag_of = np.repeat(np.arange(count), bags.lengths)
+        scale = self._position_weights(bags) if weights is None else weights.astype(np.float64)
+        rows = self._rows(bags.ids)
+        is_kept = (rows >= 0) & (rows < table.num_embeddings)
+        rows, bag_of, scale = rows[is_kept], bag_of[is_kept], scale[is_kept]
+        lengths = np.bincount(bag_of, minlength=count)
+        exact, stored = self._values(rows)
+        slack = np.abs(stored).max(axis=1, keepdims=True) * _TOLERANCE[table.dtype]
+        if table.pooling == "none":
+            return Expected(exact, stored, slack, lengths)
+
+        def pool(values: Floats, factors: Floats) -> Floats:
+            sums = np.zeros((count, values.shape[1]))
+            np.add.at(sums, bag_of, values * factors[:, None])
+            return sums / np.maximum(lengths, 1)[:, None] if table.pooling == "mean" else sums
+
+        # Each addition in fp32 may round once more.
+        slack *= 1 + lengths[bag_of, None] * _FP32_EPSILON / _TOLERANCE[table.dtype]
+        return Expected(pool(exact, scale), pool(stored, scale), pool(slack, abs(scale)), lengths)
+
+    def _rows(self, ids: Ids) -> Ids:
+        if self._id_map:
+            return self._id_map.rows_of(ids)
+        if self._table.ids == "modulo":
+            return ids % self._table.num_embeddings
+        if self._table.ids == "modulo_unsigned":
+            return (ids.view(np.uint64) % np.uint64(self._table.num_embeddings)).astype(np.int64)
+        return ids
+
+    def _position_weights(self, bags: Bags) -> Floats:
+        table = self._table
+        by_feature = dict(zip(table.feature_names, table.position_weights, strict=False))
+        if not (weights := by_feature.get(bags.feature)):
+            return np.ones(len(bags.ids))
+        starts = bags.lengths.cumsum() - bags.lengths
+        positions: Ids = np.arange(len(bags.ids)) - np.repeat(starts, bags.lengths)
+        return np.array(weights, np.float64)[positions]
+
+    def _values(self, rows: Ids) -> tuple[Floats, Floats]:
+        table = self._table
+        distinct, places = np.unique(rows, return_inverse=True)
+        runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1) if len(rows) else []
+        read = [self._read(int(run[0]), int(run[-1]) + 1) for run in runs]
+        exact = stored = np.concatenate(read) if read else np.zeros((0, table.embedding_dim))
+        if not self._packed or self._packed.dtype != table.dtype:
+            try:
+                stored = unpack_rows(pack_rows(exact, table.dtype), table.dtype, exact.shape[1])
+            except InvalidModel:
+                raise InvalidModel(
+                    f"table {table.name!r}: the checkpoint has values that {table.dtype} cannot "
+                    "hold, so it is not the one that is served"
+                ) from None
+        return exact[places].astype(np.float64), stored[places].astype(np.float64)
