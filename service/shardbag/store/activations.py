@@ -1,6 +1,7 @@
 """The numbered records that say which version is pinned. The highest counts."""
 
 import re
+import uuid
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ class Records:
     def append(self, record: Record) -> bool:
         """False if another writer took its number: look again, and decide again."""
         fields = {"epoch": record.epoch, "pinned": record.pinned, "retired": record.retired}
-        content = signed({"format": FORMAT, "requires": []} | fields)
+        # The uid tells two writers' records apart, even if they decided the same.
+        content = signed({"format": FORMAT, "requires": [], "uid": uuid.uuid4().hex} | fields)
         return self._files.create(_name(record.number), content)
 
     def _read(self, number: int) -> Record:

@@ -58,7 +58,13 @@ class ModelDirectory:
         return manifest
 
     def newest(self) -> Manifest:
-        return self.manifest(self._newest_version())
+        while True:
+            version = self._newest_version()
+            try:
+                return self.manifest(version)
+            except InvalidModel:
+                if self._find_newest() == version:  # Else it was replaced and pruned meanwhile.
+                    raise
 
     def wanted(self) -> Activation:
         """The version to serve. It may prove unusable: that is for whoever loads it to report."""
@@ -149,16 +155,26 @@ class ModelDirectory:
 
     def _find_newest(self) -> int:
         """0 if there is none."""
-        for version in reversed(self._numbers()):
-            if not self.files.exists(name := f"{version}/{MANIFEST}"):
-                continue
-            text = self.files.read(name)
-            # A damaged one is still the newest: falling back in silence would hide the damage.
-            with suppress(InvalidModel):
-                if decode_manifest(text).is_behind:
-                    continue
-            return version
-        return 0
+        while True:
+            numbers = self._numbers()
+            try:
+                if version := next(filter(self._can_be_newest, reversed(numbers)), 0):
+                    return version
+            except InvalidModel:
+                if self._numbers() == numbers:
+                    raise
+            else:
+                if self._numbers() == numbers:  # Else a prune may have removed what we listed.
+                    return 0
+
+    def _can_be_newest(self, version: int) -> bool:
+        if not self.files.exists(name := f"{version}/{MANIFEST}"):
+            return False
+        text = self.files.read(name)
+        try:
+            return not decode_manifest(text).is_behind
+        except InvalidModel:
+            return True  # Falling back in silence would hide the damage.
 
     def _newest_version(self) -> int:
         if version := self._find_newest():

@@ -61,6 +61,14 @@ class Files(Protocol):
 
 
 def open_files(path: str | Path, cache_dir: str | Path | None) -> Files:
-    if "://" in str(path):
-        raise InvalidModel(f"{path}: a model directory must be a local path, not a URL")
-    return LocalFiles(path)
+    if isinstance(path, Path) and path.parts[:1] == ("s3:",):
+        path = "s3://" + "/".join(path.parts[1:])  # Path folds the two slashes into one.
+    if "://" not in str(path):
+        return LocalFiles(path)
+    if not str(path).startswith("s3://"):
+        raise InvalidModel(f"{path}: a model directory must be a local path or an s3:// URL")
+    try:
+        from shardbag.store.bucket_files import BucketFiles
+    except ImportError as error:
+        raise InvalidModel(f"{path} needs `pip install 'shardbag[s3]'`: {error}") from None
+    return BucketFiles(str(path), cache_dir)

@@ -6,7 +6,10 @@ import mmap
 import os
 import re
 import shutil
+import socket
+import time
 import uuid
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +20,8 @@ from shardbag.store.blocks import Block, check_size, for_each
 from shardbag.store.manifest import DATA_FOLDER, MANIFEST, Manifest
 
 _DRAFT_PREFIX = ".shardbag-draft-"
+# After this long, a draft whose writer we cannot see is taken for that of a killed one.
+ABANDONED_SECONDS = 24 * 3600
 
 
 class LocalDraft:
@@ -132,7 +137,7 @@ class LocalFiles:
         with explained(f"cannot write to the model directory {self.root}"):
             self.root.mkdir(parents=True, exist_ok=True)
             with self._writing():
-                path = self.root / f"{_DRAFT_PREFIX}{label}-{uuid.uuid4().hex[:8]}"
+                path = self.root / f"{_DRAFT_PREFIX}{label}-{uuid.uuid4().hex[:8]}-{_machine()}"
                 try:
                     path.mkdir()
                     yield path
@@ -157,15 +162,34 @@ class LocalFiles:
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 for stale in self.root.glob(f"{_DRAFT_PREFIX}*"):
+                    if not _is_abandoned(stale):
+                        continue
                     # Renamed first, so that a writer on a machine that does not see this lock
                     # fails, instead of committing a folder that is half removed.
-                    doomed = stale.rename(self.root / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}")
+                    doomed = stale.rename(
+                        self.root / f"{_DRAFT_PREFIX}stale-{uuid.uuid4().hex}-{_machine()}"
+                    )
                     shutil.rmtree(doomed)
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_SH)
             yield
         finally:
             os.close(lock)
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Given that nobody holds the lock, which on a network volume speaks only for this machine."""
+    if draft.name.endswith(_machine()):
+        return True
+    written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
+    return time.time() - written > ABANDONED_SECONDS
+
+
+def _machine() -> str:
+    """The same for all containers of one kernel, as locks are."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    name = boot_id.read_bytes() if boot_id.exists() else socket.gethostname().encode()
+    return f"{zlib.crc32(name):08x}"
 
 
 def _sync(folder: Path) -> None:

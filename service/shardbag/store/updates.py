@@ -117,9 +117,9 @@ def _row_ids(table: Table, given: Any) -> NDArray[np.int64]:
         ids = as_integers(given, f"the row ids of table {table.name!r}").astype(np.int64)
     except InvalidRequest as error:
         raise InvalidModel(str(error)) from None
-    if len(outside := ids[(ids < 0) | (ids >= table.num_embeddings)]):
+    if len(outside := np.flatnonzero((ids < 0) | (ids >= table.num_embeddings))):
         raise InvalidModel(
-            f"row {outside[0]} is outside table {table.name!r}, "
+            f"row {int(given[outside[0]])} is outside table {table.name!r}, "
             f"which has {table.num_embeddings} rows"
         )
     return ids

@@ -1,0 +1,112 @@
+"""Folds a chain of row updates into a full version, while more updates may be arriving."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
+from shardbag.core.schema import Table
+from shardbag.store.blocks import blocks_of
+from shardbag.store.datafile import Tensor, Update, full_tensors, update_tensors
+from shardbag.store.directory import Lineage, ModelDirectory
+from shardbag.store.manifest import Manifest
+from shardbag.store.updates import read_update
+
+_MAX_ROUNDS = 100
+
+
+def compact(directory: ModelDirectory) -> Manifest | None:
+    """Returns the new newest version, or None if there was nothing to fold.
+
+    If updates overtake the long write, its result is committed as behind, which nobody serves.
+    Those updates then follow it as one, so that no committed state ever lacks any of them.
+    """
+    with directory.holding():
+        chain = directory.chain(directory.newest().version)
+        if len(chain) == 1:
+            return None
+        written = _append(directory, _folded(directory, chain), chain[-1], None)
+        for _ in range(_MAX_ROUNDS):
+            if not written.is_behind:
+                return written
+            if not (missed := _updates_since(directory, chain[-1])):
+                break
+            chain += missed
+            tensors = update_tensors(_merged(directory, missed))
+            written = _append(directory, tensors, chain[-1], written)
+    raise InvalidModel(f"the compaction could not catch up with the updates to {directory}; retry")
+
+
+def _append(
+    directory: ModelDirectory, tensors: Sequence[Tensor], equal: Manifest, parent: Manifest | None
+) -> Manifest:
+    """Adds a version whose rows are those of `equal`."""
+
+    def lineage() -> Lineage:
+        return Lineage(parent, is_behind=bool(_updates_since(directory, equal)))
+
+    return directory.append(equal.schema, tensors, lineage)
+
+
+def _updates_since(directory: ModelDirectory, folded: Manifest) -> list[Manifest]:
+    chain = directory.chain(directory.newest().version)
+    if all(link.uid != folded.uid for link in chain):
+        raise InvalidModel(
+            f"the full version {chain[0].version} was added to {directory} meanwhile, "
+            "so this compaction was dropped"
+        )
+    return [link for link in chain if link.version > folded.version]
+
+
+def _merged(directory: ModelDirectory, updates: Sequence[Manifest]) -> Update:
+    """Each changed row's last value. Keeps no value that a later one replaces."""
+    parts: dict[str, list[tuple[NDArray[np.int64], NDArray[np.uint8]]]] = {}
+    seen: dict[str, NDArray[np.bool_]] = {}
+    for manifest in reversed(updates):
+        for name, (ids, rows) in read_update(directory, manifest).items():
+            if name not in seen:
+                seen[name] = np.zeros(manifest.schema.by_name[name].num_embeddings, np.bool_)
+            fresh = ~seen[name][ids]
+            seen[name][ids] = True
+            parts.setdefault(name, []).append((ids[fresh], rows[fresh]))
+    merged: Update = {}
+    for name in seen:
+        ids, rows = map(np.concatenate, zip(*parts.pop(name), strict=True))
+        order = ids.argsort()
+        merged[name] = ids[order], rows[order]
+    return merged
+
+
+def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor]:
+    base, changes = chain[0], _merged(directory, chain[1:])
+    directory.check_size(base)
+
+    def stored(part: str, table: str) -> Iterator[bytes]:
+        # Checked, or damage would get a fresh checksum.
+        for block in blocks_of(base, part, table):
+            data = directory.files.read(base.data_path, block)
+            block.check(data, directory.files.describe(base.data_path))
+            yield data
+
+    def rows(table: Table) -> Iterator[NDArray[np.uint8]]:
+        start, rest = 0, b""
+        for data in stored("rows", table.name):
+            data = rest + data  # Blocks do not end where rows do.
+            count = len(data) // table.row_bytes
+            rest = data[count * table.row_bytes :]
+            chunk = np.frombuffer(data, np.uint8, count * table.row_bytes).copy()
+            packed = chunk.reshape(count, table.row_bytes)
+            if table.name in changes:
+                ids, values = changes[table.name]
+                low, high = ids.searchsorted([start, start + count])
+                packed[ids[low:high] - start] = values[low:high]
+            start += count
+            yield packed
+
+    id_maps = {
+        name: IdMap(*np.frombuffer(b"".join(stored("id_map", name)), "<i8").reshape(2, -1))
+        for name in base.data.id_maps
+    }
+    return full_tensors(base.schema, rows, id_maps)
