@@ -16,6 +16,7 @@ from shutil import rmtree
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from shardbag.core.plan import Piece
@@ -29,6 +30,12 @@ IMPORT = (
     "import sys; from shardbag.cli.import_ import run_import; "
     "run_import(sys.argv[1], sys.argv[2], None, 'sum', sys.argv[3])"
 )
+FORMS = {
+    "model.pt": torch.save,
+    "legacy.pt": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "model.safetensors": save_file,
+    "distributed": lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True),
+}
 
 
 def memory(pid: int | str, field: str) -> int:
@@ -79,14 +86,15 @@ def main() -> None:
     tables = {"large": torch.rand(rows, DIM), "small": torch.rand(1000, DIM)}
     state = {f"embedding_bags.{name}.weight": values for name, values in tables.items()}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for name, save in (("model.pt", torch.save), ("model.safetensors", save_file)):
-            checkpoint, model = Path(folder, name), Path(folder, "imported")
-            save(state, checkpoint)
+        for name, save in FORMS.items():
+            saved, model = Path(folder, "saved"), Path(folder, "imported")
+            saved.mkdir()
+            save(state, checkpoint := saved / name)
             for dtype in "fp32", "int8":
                 imported = measure_import(checkpoint, model, dtype)
                 print(f"{name} to {dtype}: {imported}; {measure_check(model, tables)}", flush=True)
                 rmtree(model)
-            checkpoint.unlink()
+            rmtree(saved)
 
 
 if __name__ == "__main__":

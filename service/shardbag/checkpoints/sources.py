@@ -47,6 +47,11 @@ def _source(
     dtype: Dtype | None,
 ) -> Source:
     rows = find_tensor(entry, tensors)
+    if any(tensor.name == f"{rows.name}_id" for tensor in tensors):
+        raise InvalidModel(
+            f"table {entry.name!r}: {rows.name!r} is a virtual table, whose rows are not in the "
+            "order of their ids; it cannot be served"
+        )
     if is_quantized(rows):
         rows = dequantized(entry, rows, {tensor.name: tensor for tensor in tensors})
     elif entry.checkpoint_dtype:
