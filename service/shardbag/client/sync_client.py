@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 import uvloop
@@ -28,14 +29,17 @@ class _Background:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop is not None and self._pid != os.getpid():
             work.close()
             raise Error(
                 "a Client was used before this process forked, and gRPC does not survive that; "
                 "start workers with spawn, or make the first lookup after the fork"
             )
-        future = asyncio.run_coroutine_threadsafe(work, self._loop or self._start())
+        return asyncio.run_coroutine_threadsafe(work, self._loop or self._start())
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(work)
         try:
             return future.result()
         finally:
@@ -114,6 +118,10 @@ class Client:
                 request_id=request_id,
             )
         )
+
+    def _start_lookup(self, features: Features, **options: Any) -> Future[Pooled]:
+        """As `lookup`, without waiting. The features must not change until it is done."""
+        return _background.submit(self._client.lookup(features, **options))
 
     def model(self, version: int | None = None) -> Model:
         """The served model's tables, outputs, features and pieces."""

@@ -1,0 +1,67 @@
+"""`attach`: swaps a model's embedding modules for ones that ask the service."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from shardbag.client.sync_client import Client
+from shardbag.core.errors import InvalidModel
+from shardbag.torch.collection import Collection, is_sharded, label
+from shardbag.torch.finding import find_modules, match_names, name_tables
+from shardbag.torch.remote import Remote
+from shardbag.torch.remote_plain import RemoteEmbedding, RemoteEmbeddingBag
+from shardbag.torch.remote_torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
+from shardbag.torch.service import Service, make_one_pass
+
+
+def attach(
+    model: nn.Module,
+    address: str | Sequence[str] | Client,
+    *,
+    version: int | None = None,
+    exclude: Sequence[str] = (),
+) -> nn.Module:
+    """Swap the model's embedding modules for remote ones, in place, and return the model.
+
+    A model that is itself one embedding module is left as it is, and its stand-in is returned.
+    If any served table differs from the model's, nothing is swapped. Attach again to move to
+    another address or version.
+
+    `address` is a router's, or a `Client` with options of your own. Without `version`, each
+    forward pass uses the current one. `exclude` lists the paths of modules that stay local.
+    """
+    found = find_modules(model, exclude)
+    remotes = [_stand_in(each.what) for each in found]
+    if with_tables := [remote for remote in remotes if remote.tables]:
+        service = Service(address if isinstance(address, Client) else Client(address), version)
+        served = service.first
+        names = match_names(name_tables(with_tables), served.schema, exclude, repr(served.name))
+        bindings = [
+            remote.bind(service, served, each)
+            for remote, each in zip(with_tables, names, strict=True)
+        ]
+        for remote, binding in zip(with_tables, bindings, strict=True):
+            remote.binding = binding
+
+    for each, remote in zip(found, remotes, strict=True):
+        for ancestors, name in each.places:
+            if not ancestors:
+                return remote
+            setattr(ancestors[-1], name, remote)
+            # Every ancestor, since a caller may run one tower of a model alone.
+            for ancestor in ancestors:
+                make_one_pass(ancestor)
+    return model
+
+
+def _stand_in(what: Collection | Remote) -> Remote:
+    if isinstance(what, Remote):
+        return what
+    if is_sharded(what.module):
+        raise InvalidModel(
+            f"{label(what.path, what.module)} is sharded for training; attach a model that is "
+            "not, with its tables on the meta device"
+        )
+    if what.is_plain:
+        return RemoteEmbeddingBag(what) if what.is_pooled else RemoteEmbedding(what)
+    return RemoteEmbeddingBagCollection(what) if what.is_pooled else RemoteEmbeddingCollection(what)

@@ -1,0 +1,47 @@
+"""Whether a version's table computes what a module's own would."""
+
+from typing import Any
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Schema, Table
+
+
+def check_table(own: Table, name: str, schema: Schema, where: str, *, is_plain: bool) -> Table:
+    """Give table `name` of `schema`. Its dtype and its policy for raw ids are free.
+
+    A plain nn module has no feature names, and only its callers know whether it is weighted.
+    """
+    if (served := schema.by_name.get(name)) is None:
+        raise InvalidModel(
+            f"{where} has no table {name!r}; it has {list(schema.by_name)!s:.500}. "
+            "Export this model, or list the table's module in exclude=[...]"
+        )
+    if not is_plain and not set(own.feature_names) <= set(served.feature_names):
+        raise InvalidModel(
+            f"table {name!r} has features {list(own.feature_names)} in the model, "
+            f"but {list(served.feature_names)} in {where}"
+        )
+    features = served.feature_names[:1] if is_plain else own.feature_names
+    theirs = _facts(served, features)
+    for fact, ours in _facts(own, own.feature_names).items():
+        if ours != theirs[fact] and not (is_plain and fact == "is_weighted"):
+            raise InvalidModel(
+                f"table {name!r} has {fact} = {ours} in the model, but {theirs[fact]} in {where}"
+            )
+    return served
+
+
+def position_weights(table: Table, features: tuple[str, ...]) -> list[tuple[float, ...]]:
+    by_feature = dict(zip(table.feature_names, table.position_weights, strict=False))
+    return [by_feature.get(feature, ()) for feature in features]
+
+
+def _facts(table: Table, features: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        "num_embeddings": table.num_embeddings,
+        "embedding_dim": table.embedding_dim,
+        "pooling": table.pooling,
+        "is_weighted": table.is_weighted,
+        "ZCH": table.ids == "zch",
+        "position weights per feature": list(map(len, position_weights(table, features))),
+    }

@@ -1,0 +1,217 @@
+"""What one embedding module computes, as tables, or why that cannot be served exactly.
+
+TorchRec's classes are recognised by name, so that it is never imported for a model without it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.schema import Table, first_repeated
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A module's tables, under the names that it gives them. A plain module has one table."""
+
+    path: str
+    module: Any
+    tables: tuple[Table, ...]
+    holder: Any
+    """The module that has the rows: `module`, or one that it wraps."""
+    is_pooled: bool
+    zch: dict[str, Any] = field(default_factory=dict)
+    """The managed-collision module of each ZCH table."""
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.module, nn.Embedding | nn.EmbeddingBag)
+
+    def weights(self) -> dict[str, Any]:
+        """Each table's tensor. Only the state dict shows a sharded one, and flushes its caches."""
+        if self.is_plain:
+            return {self.tables[0].name: self.holder.weight}
+        state = self.holder.state_dict()
+        group = "embedding_bags" if self.is_pooled else "embeddings"
+        return {table.name: state[f"{group}.{table.name}.weight"] for table in self.tables}
+
+
+def describe(path: str, module: nn.Module) -> Collection | None:
+    """None for a module that is not an embedding module, though it may contain some."""
+    try:
+        return _describe(path, module)
+    except InvalidModel as error:
+        advice = f". To keep it in the model, pass exclude=[{path!r}]" if path else ""
+        raise InvalidModel(f"cannot serve {label(path, module)}: {error}{advice}") from None
+
+
+def label(path: str, module: nn.Module) -> str:
+    return f"{path!r} ({type(module).__name__})" if path else f"this {type(module).__name__}"
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return "torchrec.distributed.types.ShardedModule" in lineage(module)
+
+
+def lineage(module: object) -> dict[str, Any]:
+    """A module's classes by their full names, the most derived first."""
+    return {f"{kind.__module__}.{kind.__name__}": kind for kind in type(module).__mro__}
+
+
+def _describe(path: str, module: nn.Module) -> Collection | None:
+    for name, kind in lineage(module).items():
+        if read := _READERS.get(name):
+            if type(module).forward is not kind.forward:
+                raise InvalidModel(f"it overrides the forward of {kind.__name__}")
+            return read(path, module)
+        if name.startswith(_UNSERVED):
+            raise InvalidModel(
+                "its rows alone do not give its results; what can be served is TorchRec's float "
+                "collections (plain, position-weighted or ZCH), nn.EmbeddingBag and nn.Embedding"
+            )
+    return None
+
+
+def _plain(path: str, module: Any) -> Collection:
+    _check_options(module)
+    name, is_pooled = path or "embedding", isinstance(module, nn.EmbeddingBag)
+    pooling = module.mode if is_pooled else "none"
+    table = Table(name, module.num_embeddings, module.embedding_dim, (name,), pooling)  # type: ignore[arg-type]
+    return Collection(path, module, (table,), module, is_pooled)
+
+
+def _check_options(module: Any) -> None:
+    if module.max_norm is not None:
+        raise InvalidModel("max_norm rescales rows as they are read")
+    if "weight" not in module._parameters:
+        raise InvalidModel("its weight is computed, by a parametrization or by pruning")
+    if isinstance(module, nn.EmbeddingBag):
+        if module.mode == "max":
+            raise InvalidModel("mode='max' is not served; sum and mean are")
+        if module.padding_idx is not None:
+            raise InvalidModel("padding_idx is not served; leave the padding out of the bags")
+
+
+def _bags(path: str, module: Any) -> Collection:
+    tables = tuple(
+        _table(config, config.pooling.value.lower(), module._is_weighted)
+        for config in module._embedding_bag_configs
+    )
+    return _torchrec(path, module, tables, is_pooled=True)
+
+
+def _sequences(path: str, module: Any) -> Collection:
+    tables = tuple(_table(config, "none", False) for config in module._embedding_configs)
+    return _torchrec(path, module, tables, is_pooled=False)
+
+
+def _torchrec(path: str, module: Any, tables: tuple[Table, ...], is_pooled: bool) -> Collection:
+    if not is_sharded(module):
+        for table in tables:
+            inner = (module.embedding_bags if is_pooled else module.embeddings)[table.name]
+            found = _describe(table.name, inner)
+            if found is None or found.tables[0].pooling != table.pooling:
+                raise InvalidModel(f"the module of table {table.name!r} differs from its config")
+    return Collection(path, module, tables, module, is_pooled)
+
+
+def _table(config: Any, pooling: Any, is_weighted: bool) -> Table:
+    for option in ("use_virtual_table", "num_embeddings_post_pruning"):
+        if getattr(config, option, None):
+            raise InvalidModel(f"table {config.name!r} sets {option}, so its ids are not its rows")
+    shape = config.num_embeddings, config.embedding_dim
+    return Table(config.name, *shape, tuple(config.feature_names), pooling, is_weighted)
+
+
+def _wrapped(path: str, module: Any, inner: nn.Module) -> Collection:
+    if (collection := _describe(path, inner)) is None:
+        raise InvalidModel(f"it wraps a {type(inner).__name__}, which is no embedding collection")
+    return replace(collection, module=module)
+
+
+def _position_weighted(path: str, module: Any) -> Collection:
+    collection = _wrapped(path, module, module._embedding_bag_collection)
+    processors = module._feature_processors
+    if isinstance(processors, nn.ModuleDict):
+        for processor in processors.values():
+            _require(processor, "PositionWeightedModule")
+        weights: dict[str, Any] = {key: each.position_weight for key, each in processors.items()}
+    else:
+        _require(processors, "PositionWeightedModuleCollection")
+        weights = processors.position_weights_dict
+    tables = tuple(
+        replace(
+            table,
+            is_weighted=False,
+            position_weights=tuple(_numbers(weights.get(key)) for key in table.feature_names),
+        )
+        for table in collection.tables
+    )
+    return replace(collection, tables=tables)
+
+
+def _numbers(weights: Tensor | None) -> tuple[float, ...]:
+    if weights is None:
+        return ()
+    return (math.nan,) * len(weights) if weights.is_meta else tuple(weights.tolist())
+
+
+def _zch(path: str, module: Any) -> Collection:
+    collection = _wrapped(path, module, module._embedding_module)
+    if twice := first_repeated(key for table in collection.tables for key in table.feature_names):
+        raise InvalidModel(f"feature {twice!r} has two ZCH tables, whose maps TorchRec mixes up")
+    # TorchRec pairs tables with maps by position, whatever their names.
+    remappers = module._managed_collision_collection._managed_collision_modules.values()
+    zch = {table.name: each for table, each in zip(collection.tables, remappers, strict=False)}
+    for table in collection.tables:
+        _require(remapper := zch[table.name], "MCHManagedCollisionModule")
+        if remapper._input_hash_func is not None:
+            raise InvalidModel(f"table {table.name!r} has an input_hash_func, which is Python code")
+        if remapper._output_global_offset or remapper._zch_size != table.num_embeddings:
+            raise InvalidModel(f"the ZCH map of table {table.name!r} does not span its rows")
+    tables = tuple(replace(table, ids="zch") for table in collection.tables)
+    return replace(collection, tables=tables, zch=zch)
+
+
+def _sharded_zch(path: str, module: Any) -> Collection:
+    raise InvalidModel(
+        "each rank of a sharded ZCH table has its own map, and its own row for unknown ids"
+    )
+
+
+def _require(module: nn.Module, name: str) -> None:
+    kind = type(module)
+    if kind.__name__ != name or not kind.__module__.startswith("torchrec.modules."):
+        raise InvalidModel(f"it uses a {kind.__name__}, and only TorchRec's {name} is served")
+
+
+_LOCAL, _SHARDED = "torchrec.modules.", "torchrec.distributed."
+
+_READERS: dict[str, Callable[[str, Any], Collection]] = {
+    "torch.nn.modules.sparse.Embedding": _plain,
+    "torch.nn.modules.sparse.EmbeddingBag": _plain,
+    f"{_LOCAL}embedding_modules.EmbeddingBagCollection": _bags,
+    f"{_LOCAL}embedding_modules.EmbeddingCollection": _sequences,
+    f"{_LOCAL}fp_embedding_modules.FeatureProcessedEmbeddingBagCollection": _position_weighted,
+    f"{_LOCAL}mc_embedding_modules.BaseManagedCollisionEmbeddingCollection": _zch,
+    f"{_SHARDED}embeddingbag.ShardedEmbeddingBagCollection": _bags,
+    f"{_SHARDED}embedding.ShardedEmbeddingCollection": _sequences,
+    f"{_SHARDED}fp_embeddingbag.ShardedFeatureProcessedEmbeddingBagCollection": _position_weighted,
+    f"{_SHARDED}mc_embedding_modules.BaseShardedManagedCollisionEmbeddingCollection": _sharded_zch,
+}
+
+# These hold tables too. Passing over them would export half a model and call it whole.
+_UNSERVED = (
+    f"{_LOCAL}embedding_modules.EmbeddingBagCollectionInterface",
+    f"{_LOCAL}embedding_modules.EmbeddingCollectionInterface",
+    f"{_LOCAL}itep_embedding_modules.",
+    f"{_LOCAL}pec_embedding_modules.",
+    f"{_SHARDED}embedding_types.ShardedEmbeddingModule",
+    f"{_SHARDED}quant_state.ShardedQuantEmbeddingModuleState",
+    "fbgemm_gpu.split_table_batched_embeddings_ops",
+    "torch.ao.nn.quantized.modules.embedding_ops.",
+)

@@ -1,0 +1,118 @@
+"""`export`: a model's tables, as the next version in a model directory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
+from shardbag.core.schema import Schema, Table
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.packing import chunk_ranges, pack_rows
+from shardbag.torch.collection import Collection
+from shardbag.torch.finding import find_collections, name_tables
+from shardbag.torch.ranks import Ask, Ranks
+from shardbag.torch.rows import Held, LocalRows, RowReader
+
+PerTable = str | Mapping[str, str] | None
+
+_KEPT_AS = {torch.float32: "fp32", torch.bfloat16: "fp32", torch.float16: "fp16"}
+_ID_POLICIES = ("exact", "skip", "modulo", "modulo_unsigned")
+
+
+def export(
+    model: nn.Module,
+    model_dir: str | Path,
+    *,
+    dtype: PerTable = None,
+    ids: PerTable = None,
+    weighted: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> int:
+    """Write the model's tables as the next version, and return its number.
+
+    Call it on every rank of a sharded model: rank 0 writes what the others send it.
+
+    `dtype` and `ids` are one value for all tables, or a dict by table name. `weighted` lists the
+    nn.EmbeddingBags that get `per_sample_weights`, and `exclude` the modules to leave out, both by
+    their paths in the model.
+    """
+    ranks, local = Ranks(model), LocalRows()
+    id_maps: dict[str, IdMap] = {}
+
+    def prepare() -> tuple[Schema, dict[str, Held]]:
+        collections = find_collections(model, exclude)
+        _check_weighted(collections, weighted)
+        tables = []
+        for collection, names in zip(collections, name_tables(collections), strict=True):
+            weights = collection.weights()
+            for name, _, own in names:
+                table = replace(own, name=name, is_weighted=own.is_weighted or name in weighted)
+                local.add(table, weights[own.name])
+                if own.name in collection.zch:
+                    id_maps[name] = _id_map(collection.zch[own.name])
+                tables.append(table)
+        return _schema(tables, local.held, dtype, ids), local.held
+
+    schemas, held = zip(*ranks.each(prepare), strict=True)
+    for rank, schema in enumerate(schemas):
+        if schema != schemas[0]:
+            raise InvalidModel(f"ranks 0 and {rank} differ in their tables or in export's options")
+    reader = RowReader(schemas[0].tables, held)
+
+    def write(ask: Ask) -> int:
+        def packed(table: Table) -> Iterator[NDArray[np.uint8]]:
+            for start, stop in chunk_ranges(table):
+                rows = reader.read(ask, table, np.arange(start, stop))
+                yield pack_rows(rows, table.dtype, table=table.name, first_row=start)
+
+        return ModelDirectory(model_dir).publish(schemas[0], packed, id_maps=id_maps).version
+
+    return ranks.lead(write, lambda question: local.answer(question, ranks.rank))
+
+
+def _check_weighted(collections: Sequence[Collection], weighted: Sequence[str]) -> None:
+    bags = [each.tables[0].name for each in collections if each.is_plain and each.is_pooled]
+    if isinstance(weighted, str) or not set(weighted) <= set(bags):
+        raise InvalidModel(
+            f"weighted is {weighted!r}, but must be a list of the model's nn.EmbeddingBags: {bags}"
+        )
+
+
+def _schema(
+    tables: Sequence[Table], held: Mapping[str, Held], dtype: PerTable, ids: PerTable
+) -> Schema:
+    dtypes = _by_table("dtype", dtype, [table.name for table in tables])
+    # A ZCH table's map is its policy.
+    policies = _by_table("ids", ids, [table.name for table in tables if table.ids != "zch"])
+    for policy in policies.values():
+        if policy not in _ID_POLICIES:
+            raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(_ID_POLICIES)}")
+    chosen = []
+    for table in tables:
+        name, trained_as = table.name, held[table.name].dtype
+        if name not in dtypes and trained_as not in _KEPT_AS:
+            raise InvalidModel(f"table {name!r} is {trained_as}; pass dtype='fp32' to narrow it")
+        stored_as = dtypes[name] if name in dtypes else _KEPT_AS[trained_as]
+        chosen.append(replace(table, dtype=stored_as, ids=policies.get(name, table.ids)))  # type: ignore[arg-type]
+    return Schema(tuple(chosen))
+
+
+def _by_table(option: str, given: PerTable, names: list[str]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        return {} if given is None else dict.fromkeys(names, given)
+    for name in given:
+        if name not in names:
+            raise InvalidModel(f"{option} names table {name!r}, but applies only to {names}")
+    return dict(given)
+
+
+def _id_map(remapper: Any) -> IdMap:
+    raw_ids, rows = remapper._mch_sorted_raw_ids, remapper._mch_remapped_ids_mapping
+    return IdMap(raw_ids.cpu().numpy(), rows.cpu().numpy())
