@@ -1,7 +1,11 @@
-"""From a version's manifest to a slot's rows, checked and ready on their device."""
+"""From a full version's manifest to a slot's rows, checked and ready on their device."""
 
+import hashlib
+import itertools
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from shardbag.core.errors import Error
@@ -14,6 +18,8 @@ from shardbag.store.plan_file import read_plan
 from shardbag.store.rows import map_pieces
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.open import open_pooler
+from shardbag_shards.kernels.room import DEFAULT_GPU_SHARE, Room
+from shardbag_shards.overlay import Overlay
 from shardbag_shards.validation import Validator
 
 
@@ -26,9 +32,12 @@ class Planning:
     memory: int | None = None
     plan_file: Path | None = None
 
-    def model(self, manifest: Manifest) -> Model:
+    def model(self, manifest: Manifest, like: Model | None = None) -> Model:
+        """`like` is a model that was planned earlier, whose plan serves if the tables are equal."""
         schema = manifest.schema
-        if self.plan_file is None:
+        if like is not None and like.schema == schema:
+            schema, plan = like.schema, like.plan
+        elif self.plan_file is None:
             plan = make_plan(schema, self.num_shards, sharding=self.sharding, memory=self.memory)
         elif (plan := read_plan(self.plan_file, schema)).num_shards != self.num_shards:
             raise Error(
@@ -45,6 +54,19 @@ class Hardware:
     kernel: KernelChoice = "auto"
     gpu: int = 0
     threads: int | None = None
+    update_room: float = DEFAULT_GPU_SHARE
+
+
+@dataclass(eq=False)
+class Copy:
+    """A full version's rows on their device, which its row updates share."""
+
+    overlay: Overlay
+    chain: list[Manifest]
+    """The full version, and the updates that the overlay's newest generation has."""
+    layout: str
+    """A hash of the tables and the plan."""
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 @dataclass(frozen=True)
@@ -56,11 +78,21 @@ class Loaded:
     validator: Validator
     table_bytes: dict[str, int]
     load_seconds: float
-    """The time taken to map and check the rows."""
+    """The time taken to map and check the full version's rows."""
+    copy: Copy
+
+    @cached_property
+    def description_id(self) -> str:
+        return _digest(self.copy.layout, self.model.requires)
 
 
 def load(
-    directory: ModelDirectory, manifest: Manifest, model: Model, slot: int, hardware: Hardware
+    directory: ModelDirectory,
+    manifest: Manifest,
+    model: Model,
+    slot: int,
+    hardware: Hardware,
+    extra_rows: Sequence[int] = (),
 ) -> Loaded:
     pieces = model.plan.by_shard[slot]
     started = time.monotonic()
@@ -73,6 +105,17 @@ def load(
         stored.append(StoredPiece(table.name, offset, piece.rows, table.embedding_dim, table.dtype))
         table_bytes[table.name] += piece.rows * table.row_bytes
     pooler = open_pooler(
-        mapped.buffer, stored, device=hardware.device, kernel=hardware.kernel, gpu=hardware.gpu
+        mapped.buffer,
+        stored,
+        device=hardware.device,
+        kernel=hardware.kernel,
+        gpu=hardware.gpu,
+        room=Room(hardware.update_room, extra_rows),
     )
-    return Loaded(model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds)
+    layout = _digest(model.id, model.name, model.tables, model.plan.id)
+    copy = Copy(Overlay(pooler), [manifest], layout)
+    return Loaded(model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds, copy)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

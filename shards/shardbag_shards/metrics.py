@@ -1,6 +1,6 @@
 """The shard's own metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Metric
@@ -8,15 +8,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
+from shardbag_shards.keeper import Keeper
 from shardbag_shards.kernels.interface import DeviceFault
-from shardbag_shards.loading import Loaded
 
 
 class ShardMetrics(Collector):
-    def __init__(
-        self, registry: CollectorRegistry, slot: int, newest: Callable[[], Loaded | None]
-    ) -> None:
-        self._slot, self._newest = slot, newest
+    def __init__(self, registry: CollectorRegistry, slot: int, keeper: Keeper) -> None:
+        self._slot, self._keeper = slot, keeper
         stages = Histogram(
             registry,
             "shardbag_shard_stage_seconds",
@@ -33,8 +31,18 @@ class ShardMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
-        if (loaded := self._newest()) is None:
+        keeper = self._keeper
+        wanted, held = keeper.wanted.version, dict(keeper.held)
+        has_failed = wanted in keeper.failures.by_version or bool(keeper.directory_problem)
+        for name, text, value in (
+            ("wanted_version", "The version that the model directory asks for.", wanted),
+            ("load_failed", "1 while the wanted version cannot be loaded.", has_failed),
+            ("versions_held", "How many versions are loaded.", len(held)),
+        ):
+            yield GaugeMetricFamily(f"shardbag_shard_{name}", text, value)
+        if not held:
             return
+        loaded = held[max(held)]
         model, pooler = loaded.model, loaded.pooler
         labels = {
             "model": model.name,

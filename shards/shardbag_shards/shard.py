@@ -1,13 +1,10 @@
 """The shard server: says what it holds, and pools what it is sent."""
 
-import asyncio
-import logging
 import secrets
 import time
 
 from shardbag.core.errors import Error, InvalidRequest, Unavailable
 from shardbag.core.request import check_limit
-from shardbag.core.sizes import format_bytes
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
 from shardbag.store.directory import ModelDirectory
@@ -18,14 +15,15 @@ from shardbag.wire.models import encode_model
 from shardbag.wire.outbox import Answer
 from shardbag.wire.pools import decode_bags
 from shardbag.wire.responder import Incoming
+from shardbag_shards.keeper import Keeper, Keeping
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.kernels.open import check_installed
-from shardbag_shards.loading import Hardware, Loaded, Planning, load
+from shardbag_shards.loader import Loader
+from shardbag_shards.loading import Hardware, Loaded, Planning
 from shardbag_shards.metrics import ShardMetrics
+from shardbag_shards.report import describe_versions
 from shardbag_shards.validation import MAX_PIECES_PER_CALL
 from shardbag_shards.workers import Workers
-
-log = logging.getLogger(__name__)
 
 
 class Shard:
@@ -37,6 +35,7 @@ class Shard:
         slot: int,
         planning: Planning,
         hardware: Hardware,
+        keeping: Keeping,
         settings: Settings,
         advertised_address: str = "",
     ) -> None:
@@ -46,11 +45,17 @@ class Shard:
                 f"are numbered 0 to {planning.num_shards - 1}"
             )
         check_installed(hardware.device, hardware.kernel)
-        self._directory, self._slot, self._hardware = directory, slot, hardware
-        self._manifest = directory.newest()
-        self._model = planning.model(self._manifest)
-        self._loaded: Loaded | None = None
-        self._advertised_address, self._instance = advertised_address, secrets.token_hex(8)
+        self._slot = slot
+        loader = Loader(directory, slot, planning, hardware)
+        self._keeper = Keeper(directory, loader, keeping, self._announce_change)
+        self._identity = model_pb2.ShardStatus(
+            instance=secrets.token_hex(8),
+            model_id=loader.model.id,
+            model_name=loader.model.name,
+            slot=slot,
+            num_shards=planning.num_shards,
+            advertised_address=advertised_address,
+        )
         self.server = Server(
             f"shard {slot}",
             settings,
@@ -59,25 +64,17 @@ class Shard:
             unary={},
             handler=self._handle,
             max_request_bytes=min(settings.max_queued_bytes, MAX_MESSAGE_BYTES // 2),
-            why_unready=lambda: f"loading version {self._model.version}",
+            why_unready=self._keeper.why_unready,
         )
-        self._metrics = ShardMetrics(self.server.registry, slot, lambda: self._loaded)
+        self._metrics = ShardMetrics(self.server.registry, slot, self._keeper)
         self._workers = Workers(hardware.threads, self._metrics.kernel.observe)
 
     async def run(self) -> None:
-        self.server.spawn(self._load())
+        self.server.spawn(self._keeper.watch())
+        self.server.spawn(self._keeper.keep(self.server.is_ready))
         await self.server.run()
 
-    async def _load(self) -> None:
-        self._loaded = loaded = await asyncio.to_thread(
-            load, self._directory, self._manifest, self._model, self._slot, self._hardware
-        )
-        log.info(
-            "loaded %s of version %d of model %r on %s, with %s",
-            format_bytes(sum(loaded.table_bytes.values())),
-            *(loaded.model.version, loaded.model.name, loaded.pooler.device, loaded.pooler.kernel),
-        )
-        self.server.is_ready.set()
+    def _announce_change(self) -> None:
         self.server.rpc.announce_change()
 
     async def _handle(self, call: Incoming) -> Answer:
@@ -95,7 +92,7 @@ class Shard:
             self.server.ledger.succeeded(started, call.request_ids)
             return Answer(data=blocks)
         if call.method == stream_pb2.METHOD_STATUS:
-            parse(shards_pb2.StatusRequest, call.request)
+            self._keeper.lease(parse(shards_pb2.StatusRequest, call.request))
             return Answer(self._status().SerializeToString())
         if call.method == stream_pb2.METHOD_DESCRIBE:
             wanted = parse(shards_pb2.DescribeRequest, call.request)
@@ -122,33 +119,16 @@ class Shard:
         return blocks
 
     def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
-        model = self._model
-        is_ours = (version_uid, plan_id, slot) == (model.version_uid, model.plan.id, self._slot)
-        if self._loaded is None or not is_ours:
+        loaded = self._keeper.by_uid.get(version_uid)
+        if loaded is None or loaded.model.plan.id != plan_id or slot != self._slot:
             raise Unavailable(
                 f"this process does not hold shard {slot} of plan {plan_id[:64]!r} "
                 f"of version {version_uid[:64]!r}"
             )
-        return self._loaded
+        return loaded
 
     def _status(self) -> model_pb2.ShardStatus:
-        model, loaded = self._model, self._loaded
-        held = model_pb2.HeldVersion(
-            version=model.version,
-            version_uid=model.version_uid,
-            plan_id=model.plan.id,
-            state=model_pb2.VERSION_STATE_READY if loaded else model_pb2.VERSION_STATE_LOADING,
-            table_bytes=sum(loaded.table_bytes.values()) if loaded else 0,
-        )
-        return model_pb2.ShardStatus(
-            instance=self._instance,
-            model_id=model.id,
-            model_name=model.name,
-            slot=self._slot,
-            num_shards=model.plan.num_shards,
-            advertised_address=self._advertised_address,
-            device=loaded.pooler.device if loaded else "",
-            kernel=loaded.pooler.kernel if loaded else "",
-            activation={"version": model.version},
-            versions=[held],
-        )
+        status = model_pb2.ShardStatus()
+        status.CopyFrom(self._identity)
+        describe_versions(self._keeper, status)
+        return status

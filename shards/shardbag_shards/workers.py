@@ -71,9 +71,20 @@ class Workers:
         started = time.monotonic()
         if started >= deadline:
             raise DeadlineExceeded("the deadline passed before the shard could pool the request")
+        jobs = [_without_empty_bags(job) for job in jobs]
         results = pooler.pool(jobs)
         self._on_kernel_time(time.monotonic() - started)
         return [raw_bytes(_block(job, sums)) for job, sums in zip(jobs, results, strict=True)]
+
+
+def _without_empty_bags(job: Job) -> Job:
+    """With one piece, the bags that have an id are the sparse block, and the rest need no sum."""
+    bags = job.bags
+    if not bags.sparse or len(bags.pieces) > 1 or not len(bags.ids):
+        return job
+    has_ids = bags.lengths.nonzero()[0]
+    offsets = np.append(job.offsets[has_ids], job.offsets[-1])
+    return Job(bags._replace(lengths=bags.lengths[has_ids], sparse=False), offsets)
 
 
 def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:

@@ -44,10 +44,11 @@ def shard_command(
         from shardbag_shards.shard import Shard
 
         shard = Shard(
-            ModelDirectory(model_dir),
+            ModelDirectory(model_dir, options.cache_dir),
             index,
             options.planning(shards),
             options.hardware(index if gpu is None else gpu),
+            options.keeping(),
             server.settings(port, http_port),
             str(Address.parse(advertise)) if advertise else "",
         )

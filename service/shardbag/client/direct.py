@@ -1,12 +1,11 @@
 """Lookups straight to the shards, whose addresses come from a router."""
 
 import asyncio
-import time
 from contextlib import suppress
 from dataclasses import fields
 
 from shardbag.client.routed import Routers
-from shardbag.core.errors import Error
+from shardbag.core.errors import Error, Unavailable
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import Limits, Request
 from shardbag.fanout.cluster import Cluster
@@ -20,14 +19,15 @@ _REFRESH_SECONDS = 0.5
 _ASK_SECONDS = 5.0
 # How long the first lookup waits for connections to the shards that the router has.
 _SETTLE_SECONDS = 3.0
+# How long a lookup that has failed waits to hear whether the router has moved to other shards.
+_SECOND_OPINION_SECONDS = 0.25
 
 
 class Direct:
     def __init__(self, routers: Routers, security: Security) -> None:
         self._routers = routers
         self._server_name = security.tls.server_name if security.tls else None
-        self._changed = asyncio.Event()
-        self._cluster = Cluster(security, self._changed.set)
+        self._cluster = Cluster(security)
         self._fanout = Fanout(self._cluster, Limits())
         self._has_started = False
         self._starting = asyncio.Lock()
@@ -38,28 +38,52 @@ class Direct:
             await self._start()
             if not self._has_started:  # The router has no model yet, and will say so itself.
                 return await self._routers.lookup(request, deadline)
+        if request.options.version is not None:
+            await self._cluster.catch_up(request.options.version)
+        try:
+            return await self._fanout.lookup(request, deadline)
+        except Unavailable:
+            if not await self._follow_move():
+                raise
         return await self._fanout.lookup(request, deadline)
 
     async def close(self) -> None:
         if self._follower is not None:
             self._follower.cancel()
-        await self._cluster.peers.close()
+        await self._cluster.close()
 
     async def _start(self) -> None:
         async with self._starting:
             if self._has_started or not (report := await self._refresh()).version_uid:
                 return
             self._cluster.adopt(await self._routers.model(None, None, _ASK_SECONDS))
-            await self._settle({r.status.slot for r in report.replicas if r.state == "serving"})
+            await self._settle(report)
             self._follower = asyncio.create_task(self._follow())
             self._has_started = True
 
-    async def _settle(self, slots: set[int]) -> None:
-        give_up_at = time.monotonic() + _SETTLE_SECONDS
-        with suppress(TimeoutError):
-            while self._cluster.current is not None and not slots <= self._cluster.current.live:
-                self._changed.clear()
-                await asyncio.wait_for(self._changed.wait(), give_up_at - time.monotonic())
+    async def _settle(self, report: pb.Cluster) -> None:
+        """Wait to reach the slots that the router reaches."""
+        slots = {replica.status.slot for replica in report.replicas if replica.state == "serving"}
+
+        def is_settled() -> bool:
+            view = self._cluster.current
+            is_same_plan = view is not None and view.model.plan.id == report.plan_id
+            return view is None or view.is_complete or (is_same_plan and slots <= view.live)
+
+        await self._cluster.wait_until(is_settled, _SETTLE_SECONDS)
+
+    async def _follow_move(self) -> bool:
+        """Old shards may stop as soon as routers know the new ones, which is before we do."""
+        view = self._cluster.current
+        try:
+            async with asyncio.timeout(_SECOND_OPINION_SECONDS):
+                report = await self._refresh()
+        except (Error, TimeoutError):
+            return False
+        if view is None or report.problem or report.plan_id == view.model.plan.id:
+            return view is not self._cluster.current
+        await self._settle(report)
+        return True
 
     async def _follow(self) -> None:
         while True:

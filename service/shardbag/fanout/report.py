@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from shardbag.core.request import Limits
 from shardbag.fanout.cluster import Cluster
+from shardbag.fanout.inquiry import failure_of
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VERSION_STATE_READY, ShardStatus
 from shardbag.wire.connection import Connection
@@ -35,7 +36,7 @@ def describe_cluster(cluster: Cluster, limits: Limits) -> pb.Cluster:
 def replica_state(cluster: Cluster, connection: Connection, status: ShardStatus) -> tuple[str, str]:
     """A replica's state, and what is wrong with it, if anything."""
     view = cluster.current
-    failure = next((f"version {v.version}: {v.problem}" for v in status.versions if v.problem), "")
+    failure = failure_of(status)
     ready = [held for held in status.versions if held.state == VERSION_STATE_READY]
     if connection.is_stalled:
         return "stalled", "it has stopped answering"

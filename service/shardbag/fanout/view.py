@@ -1,5 +1,6 @@
 """One version under one plan, with the replicas that hold each of its slots."""
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from shardbag.core.model import Model
@@ -9,15 +10,24 @@ from shardbag.wire.connection import Connection
 
 _CACHED_ROUTES = 256
 
+Key = tuple[str, str]
+"""A version's uid and a plan's id."""
+
 
 class View:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, others: Iterable["View"] = ()) -> None:
+        """It shares the routes of any of `others` that has the same tables and plan."""
         self.model = model
-        self.key = model.version_uid, model.plan.id
+        self.key: Key = model.version_uid, model.plan.id
         self.slots: list[list[Connection]] = [[] for _ in range(model.plan.num_shards)]
         self.live: frozenset[int] = frozenset()
         """The slots that have a replica."""
-        self._route = lru_cache(_CACHED_ROUTES)(partial(Route, model.schema, model.plan))
+        self.description_id = ""
+        self.pinned_until = 0.0
+        """Lookups name this version, so it is leased until then."""
+        self._route: Callable[[Signature, frozenset[int], int], Route] = next(
+            (other._route for other in others if _routes_alike(other.model, model)), None
+        ) or lru_cache(_CACHED_ROUTES)(partial(Route, model.schema, model.plan))
         self._turn = 0
 
     @property
@@ -31,10 +41,11 @@ class View:
         self.live = frozenset(slot for slot, replicas in enumerate(self.slots) if replicas)
 
     def route(self, signature: Signature, live: frozenset[int] | None = None) -> Route:
-        return self._route(signature, self.live if live is None else live, 0)
+        return self._route(_any_version(signature), self.live if live is None else live, 0)
 
     def next_route(self, signature: Signature, live: frozenset[int]) -> Route:
         """As `route`, but lookups that any shard could answer go to each in turn."""
+        signature = _any_version(signature)
         route = self._route(signature, live, 0)
         if not route.takes_turns:
             return route
@@ -42,3 +53,13 @@ class View:
         live = responsive or live
         self._turn += 1
         return self._route(signature, live, self._turn % max(len(live), 1))
+
+
+def _routes_alike(first: Model, second: Model) -> bool:
+    return first.plan.id == second.plan.id and first.schema == second.schema
+
+
+def _any_version(signature: Signature) -> Signature:
+    if signature.options.version is None:
+        return signature
+    return signature._replace(options=signature.options._replace(version=None))

@@ -115,7 +115,7 @@ class Piece(_message.Message):
     def __init__(self, table: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("instance", "model_id", "model_name", "slot", "num_shards", "advertised_address", "device", "kernel", "activation", "versions")
+    __slots__ = ("instance", "model_id", "model_name", "slot", "num_shards", "advertised_address", "device", "kernel", "activation", "versions", "problem")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +126,7 @@ class ShardStatus(_message.Message):
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     instance: str
     model_id: str
     model_name: str
@@ -136,28 +137,33 @@ class ShardStatus(_message.Message):
     kernel: str
     activation: Activation
     versions: _containers.RepeatedCompositeFieldContainer[HeldVersion]
-    def __init__(self, instance: _Optional[str] = ..., model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., slot: _Optional[int] = ..., num_shards: _Optional[int] = ..., advertised_address: _Optional[str] = ..., device: _Optional[str] = ..., kernel: _Optional[str] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[HeldVersion, _Mapping]]] = ...) -> None: ...
+    problem: str
+    def __init__(self, instance: _Optional[str] = ..., model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., slot: _Optional[int] = ..., num_shards: _Optional[int] = ..., advertised_address: _Optional[str] = ..., device: _Optional[str] = ..., kernel: _Optional[str] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[HeldVersion, _Mapping]]] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Activation(_message.Message):
-    __slots__ = ("epoch", "version")
+    __slots__ = ("epoch", "version", "is_pinned")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_PINNED_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     version: int
-    def __init__(self, epoch: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+    is_pinned: bool
+    def __init__(self, epoch: _Optional[int] = ..., version: _Optional[int] = ..., is_pinned: bool = ...) -> None: ...
 
 class HeldVersion(_message.Message):
-    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes")
+    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes", "description_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     TABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     version_uid: str
     plan_id: str
     state: VersionState
     problem: str
     table_bytes: int
-    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ...) -> None: ...
+    description_id: str
+    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ..., description_id: _Optional[str] = ...) -> None: ...

@@ -46,20 +46,28 @@ class Bags(_message.Message):
     def __init__(self, pieces: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., block_type: _Optional[_Union[BlockType, str]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., raw_ids: _Optional[bytes] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("leases",)
+    __slots__ = ("leases", "caller", "model_id")
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Lease]
-    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ...) -> None: ...
+    caller: str
+    model_id: str
+    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., caller: _Optional[str] = ..., model_id: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("version", "version_uid", "duration_ms")
+    __slots__ = ("version", "version_uid", "duration_ms", "is_current", "is_urgent")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    IS_CURRENT_FIELD_NUMBER: _ClassVar[int]
+    IS_URGENT_FIELD_NUMBER: _ClassVar[int]
     version: int
     version_uid: str
     duration_ms: int
-    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., duration_ms: _Optional[int] = ...) -> None: ...
+    is_current: bool
+    is_urgent: bool
+    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., duration_ms: _Optional[int] = ..., is_current: bool = ..., is_urgent: bool = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("version_uid", "plan_id")

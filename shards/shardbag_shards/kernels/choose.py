@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardbag.core.errors import Error, InvalidModel, Overloaded
+from shardbag.core.errors import Error, Overloaded
 from shardbag_shards.kernels.host import HostPooler, view_rows
 from shardbag_shards.kernels.interface import (
     DeviceChoice,
     DeviceFault,
+    DoesNotFit,
     KernelChoice,
-    Pooler,
     StoredPiece,
+    WritablePooler,
 )
 from shardbag_shards.kernels.kernel import Kernel
+from shardbag_shards.kernels.remap import with_room
+from shardbag_shards.kernels.room import Room
 from shardbag_shards.kernels.self_check import self_check
 from shardbag_shards.kernels.staged import StagedPooler, gpu_errors
 from shardbag_shards.kernels.upload import upload
@@ -35,16 +38,22 @@ def choose_device(choice: DeviceChoice, gpu: int) -> torch.device:
 
 
 def open_on_host(
-    buffer: NDArray[np.uint8], pieces: Sequence[StoredPiece], kernel: KernelChoice
-) -> Pooler:
+    buffer: NDArray[np.uint8],
+    pieces: Sequence[StoredPiece],
+    kernel: KernelChoice,
+    room: Room | None = None,
+) -> WritablePooler:
     """Pool from the mapped file. The interpreter is far too slow for `auto` to fall back on."""
     if torch.cuda.is_available():
         # FBGEMM would pin each result, and so start CUDA in a shard that was told not to use it.
         os.environ.setdefault("FBGEMM_TBE_CPU_OUTPUT_DISABLE_PINNED_MEMORY", "1")
-    rows = view_rows(buffer)
+    laid_out, placed = buffer, pieces
+    if room is not None:
+        laid_out, placed = with_room(buffer, pieces, room.rows_for(pieces, on_gpu=False))
+    rows = view_rows(laid_out)
 
-    def start(name: str) -> Pooler:
-        loaded = load_kernel(name, rows, pieces)
+    def start(name: str) -> WritablePooler:
+        loaded = load_kernel(name, rows, placed)
         pooler = HostPooler(loaded)
         self_check(pooler, buffer, pieces, loaded.tolerance)
         return pooler
@@ -57,10 +66,14 @@ def open_staged(
     pieces: Sequence[StoredPiece],
     kernel: KernelChoice,
     device: torch.device,
-) -> Pooler:
+    room: Room | None = None,
+) -> WritablePooler:
     """Pool from a copy on `device`. The self-check reads `buffer`, so it checks the copy too."""
+    if room is not None:
+        counts = zip(pieces, room.rows_for(pieces, on_gpu=True), strict=True)
+        pieces = [piece.with_spare(piece.rows, count) for piece, count in counts]
 
-    def start(name: str) -> Pooler:
+    def start(name: str) -> WritablePooler:
         with gpu_errors(device):
             loaded = load_kernel(name, rows, placed)
         pooler = StagedPooler(loaded, device)
@@ -72,7 +85,7 @@ def open_staged(
             rows, placed = upload(buffer, pieces, device)
         return _first_that_starts(["fbgemm", "triton"] if kernel == "auto" else [kernel], start)
     except Overloaded:
-        raise InvalidModel(
+        raise DoesNotFit(
             f"{device} has too little free memory for this shard's rows and a small batch; "
             "use more shards on more GPUs, or import the model with a smaller dtype"
         ) from None
@@ -89,7 +102,9 @@ def load_kernel(name: str, rows: torch.Tensor, pieces: Sequence[StoredPiece]) ->
     return FbgemmKernel(rows, pieces)
 
 
-def _first_that_starts(names: Sequence[str], start: Callable[[str], Pooler]) -> Pooler:
+def _first_that_starts(
+    names: Sequence[str], start: Callable[[str], WritablePooler]
+) -> WritablePooler:
     # The shard runs batches on threads of its own.
     torch.set_num_threads(1)
     failures: list[str] = []

@@ -5,6 +5,7 @@ answers a bad id with row 0.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import fbgemm_gpu
@@ -36,14 +37,20 @@ class FbgemmKernel:
             if fbgemm_gpu.__variant__ == "cpu":
                 raise Error("the installed FBGEMM is its CPU build; a GPU needs the cuda extra")
             check_cuda_limits(rows, pieces)
-        self._rows = rows
-        self._pieces = pieces
+        self.rows = rows
+        self.pieces = pieces
         # On a GPU, FBGEMM rounds each dequantized value to fp16 before it adds it.
         self.tolerance = 1e-3 if rows.is_cuda else 1e-5
 
+    def check_rows(self, piece: int, rows: Tensor) -> None:
+        if rows.is_cuda:
+            check_cuda_limits(
+                rows.view(-1), [replace(self.pieces[piece], offset=0, rows=len(rows))]
+            )
+
     def prepare(self, pieces: tuple[int, ...]) -> PoolBags:
-        rows = self._rows
-        chosen = [self._pieces[index] for index in pieces]
+        rows = self.rows
+        chosen = [self.pieces[index] for index in pieces]
         starts = [0, *accumulate(_stored_dim(piece) for piece in chosen)]
 
         def tensor(values: list[int], dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardbag_shards.kernels.interface import Job
 from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel
+from shardbag_shards.kernels.row_access import read_rows, write_rows
 
 
 def view_rows(buffer: NDArray[np.uint8]) -> torch.Tensor:
@@ -28,7 +29,8 @@ class HostPooler:
     device = "cpu"
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel.name
+        self.kernel, self.pieces = kernel.name, kernel.pieces
+        self._kernel = kernel
         self._prepare = lru_cache(PREPARED_LIMIT)(kernel.prepare)
 
     def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
@@ -44,6 +46,12 @@ class HostPooler:
             ).numpy()
             for bags, offsets in jobs
         ]
+
+    def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
+        return read_rows(self._kernel, piece, places)
+
+    def write(self, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]) -> None:
+        write_rows(self._kernel, piece, places, rows)
 
     def device_memory(self) -> tuple[int, int] | None:
         return None

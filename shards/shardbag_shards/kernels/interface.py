@@ -1,14 +1,15 @@
 """What the shard server asks of the code that holds and pools its rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.bags import Bags
-from shardbag.core.errors import Error
+from shardbag.core.errors import Error, InvalidModel
+from shardbag.core.plan import MAX_PIECE_ROWS
 from shardbag.core.schema import Dtype, row_bytes
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
@@ -17,6 +18,10 @@ KernelChoice = Literal["auto", "fbgemm", "triton"]
 
 class DeviceFault(Error):
     """The GPU failed, and this process cannot use it again."""
+
+
+class DoesNotFit(InvalidModel):
+    """There is too little memory for these rows. Letting go of other versions may help."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,23 @@ class StoredPiece:
     rows: int
     dim: int
     dtype: Dtype
+    spare: range = range(0)
+    """Writable places for updated rows, past the piece's own and counted from its start."""
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.dtype, self.dim)
 
     @property
     def nbytes(self) -> int:
-        return self.rows * row_bytes(self.dtype, self.dim)
+        return self.rows * self.row_bytes
+
+    @property
+    def nbytes_with_spare(self) -> int:
+        return max(self.rows, self.spare.stop) * self.row_bytes
+
+    def with_spare(self, first: int, count: int) -> "StoredPiece":
+        return replace(self, spare=range(first, max(first, min(first + count, MAX_PIECE_ROWS))))
 
 
 class Job(NamedTuple):
@@ -61,3 +79,16 @@ class Pooler(Protocol):
 
     def device_memory(self) -> tuple[int, int] | None:
         """The GPU's used and total bytes, or None on a CPU."""
+
+
+class WritablePooler(Pooler, Protocol):
+    """Also pools its pieces' spare rows. It knows nothing of versions."""
+
+    @property
+    def pieces(self) -> Sequence[StoredPiece]: ...
+
+    def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """Packed rows, as `[len(places), row_bytes]`."""
+
+    def write(self, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]) -> None:
+        """Fill spare places that no lookup is reading. Any later `pool` sees them."""

@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import Error
-from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
+from shardbag_shards.kernels.interface import (
+    DeviceChoice,
+    KernelChoice,
+    StoredPiece,
+    WritablePooler,
+)
+from shardbag_shards.kernels.room import Room
 
 _FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
 
@@ -20,7 +26,8 @@ def open_pooler(
     device: DeviceChoice,
     kernel: KernelChoice,
     gpu: int = 0,
-) -> Pooler:
+    room: Room | None = None,
+) -> WritablePooler:
     """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
 
     `buffer` ends in 128 spare bytes, as kernels read a little past a row. Pieces start at
@@ -31,10 +38,10 @@ def open_pooler(
 
     chosen = choose_device(device, gpu)
     if chosen.type == "cuda":
-        return open_staged(buffer, pieces, kernel, chosen)
+        return open_staged(buffer, pieces, kernel, chosen, room)
     # Triton alone passed the first check if a GPU was still possible.
     check_installed("cpu", kernel)
-    return open_on_host(buffer, tuple(pieces), kernel)
+    return open_on_host(buffer, tuple(pieces), kernel, room)
 
 
 def check_installed(device: DeviceChoice, kernel: KernelChoice) -> None:

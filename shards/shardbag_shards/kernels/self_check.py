@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardbag.core.bags import Bags
 from shardbag.core.errors import Error
 from shardbag.store.packing import unpack_rows
-from shardbag_shards.kernels.interface import Job, Pooler, StoredPiece
+from shardbag_shards.kernels.interface import Job, StoredPiece, WritablePooler
 
 # The first row, the last row, nothing, and more random rows than a kernel has in flight.
 _LENGTHS = (1, 1, 0, 5)
@@ -17,7 +17,10 @@ _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
 def self_check(
-    pooler: Pooler, buffer: NDArray[np.uint8], pieces: Sequence[StoredPiece], tolerance: float
+    pooler: WritablePooler,
+    buffer: NDArray[np.uint8],
+    pieces: Sequence[StoredPiece],
+    tolerance: float,
 ) -> None:
     """Compare a few bags of every piece with NumPy, which also warms up each kernel variant."""
     if not pieces:
@@ -48,6 +51,24 @@ def self_check(
                     f"the {pooler.kernel} kernel failed its self-check on {pooler.device}: "
                     f"table {piece.table!r} ({piece.dtype}, dim {piece.dim}): {problem}"
                 )
+    _check_spare_rows(pooler)
+
+
+def _check_spare_rows(pooler: WritablePooler) -> None:
+    """A copy of a piece's first row, put in its last spare place, must pool as that row does."""
+    last = {at: piece.spare[-1] for at, piece in enumerate(pooler.pieces) if piece.spare}
+    if not last:
+        return
+    for at, place in last.items():
+        pooler.write(at, np.array([place]), pooler.read(at, np.array([0])))
+    ids = np.array([(0, place) for place in last.values()], np.int32).ravel()
+    bags = Bags(tuple(last), np.ones_like(ids), ids)
+    ((original, copy),) = pooler.pool([Job(bags, np.arange(len(ids) + 1, dtype=np.int32))])
+    if not np.array_equal(original, copy):
+        raise Error(
+            f"the {pooler.kernel} kernel failed its self-check on {pooler.device}: "
+            "a row that was written as an update did not pool to its values"
+        )
 
 
 def _reference(

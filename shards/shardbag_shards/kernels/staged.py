@@ -18,6 +18,7 @@ from torch import Tensor
 from shardbag.core.errors import Overloaded
 from shardbag_shards.kernels.interface import DeviceFault, Job
 from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel, PoolBags
+from shardbag_shards.kernels.row_access import read_rows, write_rows
 
 _SMALLEST_BUFFER = 2**16
 
@@ -25,8 +26,8 @@ _SMALLEST_BUFFER = 2**16
 class StagedPooler:
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
         self.device = str(device)
-        self.kernel = kernel.name
-        self._device = device
+        self.kernel, self.pieces = kernel.name, kernel.pieces
+        self._kernel, self._device = kernel, device
         self._prepare = lru_cache(PREPARED_LIMIT)(kernel.prepare)
         self._idle: deque[_Slot] = deque()
 
@@ -45,6 +46,14 @@ class StagedPooler:
                 return slot.pool(calls, jobs)
             finally:
                 self._idle.append(slot)
+
+    def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
+        with gpu_errors(self._device):
+            return read_rows(self._kernel, piece, places)
+
+    def write(self, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]) -> None:
+        with gpu_errors(self._device):
+            write_rows(self._kernel, piece, places, rows)
 
     def device_memory(self) -> tuple[int, int] | None:
         if self._device.type != "cuda":

@@ -56,13 +56,16 @@ class TritonKernel:
     tolerance = 1e-5
 
     def __init__(self, rows: Tensor, pieces: Sequence[StoredPiece]) -> None:
-        self._rows = rows
-        self._pieces = pieces
+        self.rows = rows
+        self.pieces = pieces
         self._run: Callable[..., None] = _launch if rows.is_cuda else _interpret
 
+    def check_rows(self, piece: int, rows: Tensor) -> None:
+        """This kernel has no limits."""
+
     def prepare(self, pieces: tuple[int, ...]) -> PoolBags:
-        rows, run = self._rows, self._run
-        chosen = [self._pieces[index] for index in pieces]
+        rows, run = self.rows, self._run
+        chosen = [self.pieces[index] for index in pieces]
         launches = [
             (_BITS[dtype], len(features), max(row[1] for row in features), self._tensor(features))
             for dtype, features in _features_by_dtype(chosen).items()
@@ -99,7 +102,7 @@ class TritonKernel:
         return pool
 
     def _tensor(self, features: list[tuple[int, ...]]) -> Tensor:
-        return torch.tensor(features, dtype=torch.int64, device=self._rows.device)
+        return torch.tensor(features, dtype=torch.int64, device=self.rows.device)
 
 
 def _features_by_dtype(chosen: Sequence[StoredPiece]) -> dict[Dtype, list[tuple[int, ...]]]:

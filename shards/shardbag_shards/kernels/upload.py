@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
 from shardbag.core.sizes import format_bytes
-from shardbag_shards.kernels.interface import StoredPiece
+from shardbag_shards.kernels.interface import DoesNotFit, StoredPiece
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ def lay_out(pieces: Sequence[StoredPiece]) -> tuple[list[StoredPiece], int]:
     placed, end = [], 0
     for piece in pieces:
         placed.append(replace(piece, offset=end))
-        end += -(-piece.nbytes // PIECE_ALIGNMENT) * PIECE_ALIGNMENT
+        end += -(-piece.nbytes_with_spare // PIECE_ALIGNMENT) * PIECE_ALIGNMENT
     return placed, end + SPARE_BYTES
 
 
@@ -56,12 +55,13 @@ def upload(
 
 
 def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    torch.cuda.empty_cache()  # Gives back the rows of versions that have gone.
     try:
         return torch.empty(size, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
         free, total = torch.cuda.mem_get_info(device)
-        raise InvalidModel(
+        raise DoesNotFit(
             f"this shard's rows need {format_bytes(size)} on {device}, which has "
             f"{format_bytes(free)} free of {format_bytes(total)}; use more shards on more GPUs, "
-            "or import the model with a smaller dtype"
+            "a smaller --update-room, or import the model with a smaller dtype"
         ) from None

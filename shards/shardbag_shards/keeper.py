@@ -1,0 +1,188 @@
+"""Keeps a slot's versions: watches the directory and the leases, and does as the policy says."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardbag.core.errors import Error, InvalidModel
+from shardbag.core.sizes import format_bytes
+from shardbag.store.directory import ModelDirectory
+from shardbag.v1.shards_pb2 import StatusRequest
+from shardbag_shards.failures import Failures, file_states
+from shardbag_shards.kernels.interface import DeviceFault
+from shardbag_shards.leases import Leases
+from shardbag_shards.loader import Loader, older_versions
+from shardbag_shards.loading import Loaded
+from shardbag_shards.policy import Drop, Held, Load, Snapshot, next_action
+
+log = logging.getLogger(__name__)
+
+# Routers find a new shard within this time, and only they know which versions are in use.
+_LISTEN_SECONDS = 2.0
+_RECHECK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Keeping:
+    poll_seconds: float
+    keep_previous_seconds: float
+
+
+class Keeper:
+    """Lives on the event loop. Whatever could block it runs on other threads."""
+
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        loader: Loader,
+        keeping: Keeping,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._directory, self._loader, self._keeping = directory, loader, keeping
+        self._on_change = on_change
+        self.wanted = directory.wanted()
+        self.held: dict[int, Loaded] = {}
+        self.by_uid: dict[str, Loaded] = {}
+        self.loading: int | None = None
+        self.failures = Failures()
+        self.directory_problem = ""
+        self._leases = Leases()
+        self._needed_at: dict[int, float] = {}
+        self._fallbacks = older_versions(directory, self.wanted.version)
+        self._has_loaded = False
+        has_choice = self.wanted.version > 1 or self.wanted.is_pinned
+        self._listen_until = time.monotonic() + (_LISTEN_SECONDS if has_choice else 0)
+        self._wake = asyncio.Event()
+
+    def lease(self, request: StatusRequest) -> None:
+        if request.model_id in ("", self._loader.model.id):
+            self._note_needs()
+            self._leases.replace(request.caller, request.leases)
+            self._wake.set()
+
+    def why_unready(self) -> str:
+        """A rolling restart stops the next replica once this one is ready to take its lookups."""
+        if not self.held:
+            return f"loading version {self.loading or self.wanted.version}"
+        if not self._leases.has_been_asked and time.monotonic() < self._listen_until:
+            return "waiting to hear which versions routers use"
+        for lease in self._leases.active():
+            if lease.version_uid in self.by_uid:
+                continue
+            if failure := self.failures.by_version.get(lease.version):
+                if lease.is_current:
+                    return f"a router serves version {lease.version}, but: {failure.error}"
+            elif lease.version not in self.held:
+                return f"loading version {lease.version}, which a router uses"
+        return ""
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._keeping.poll_seconds)
+            wanted, problem = self.wanted, ""
+            try:
+                wanted = await asyncio.to_thread(self._directory.wanted)
+            except Error as error:
+                problem = str(error)
+            if (wanted, problem) != (self.wanted, self.directory_problem):
+                if problem and not self.directory_problem:
+                    log.error("cannot look for new versions: %s", problem)
+                self._note_needs()
+                self.wanted, self.directory_problem = wanted, problem
+                self._wake.set()
+                self._on_change()
+            for version in self.failures.paused() & self._needs():
+                files = await asyncio.to_thread(file_states, self._directory, version)
+                self.failures.files_are(version, files)
+
+    async def keep(self, is_ready: asyncio.Event) -> None:
+        """Raises if no version at all can be loaded at the start, or if the GPU fails."""
+        while True:
+            self._wake.clear()
+            action = next_action(self._snapshot())
+            if isinstance(action, Drop):
+                await self._drop(action.versions)
+                continue
+            if not is_ready.is_set() and not self.why_unready():
+                is_ready.set()
+            if isinstance(action, Load):
+                await self._load(action.version)
+                continue
+            if not self._has_loaded:
+                raise self.failures.by_version[self.wanted.version].error
+            self.failures.keep_only(self._needs())
+            self.failures.log_new()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RECHECK_SECONDS):
+                    await self._wake.wait()
+
+    def _needs(self) -> set[int]:
+        return {self.wanted.version, *(lease.version for lease in self._leases.active())}
+
+    def _note_needs(self) -> float:
+        now = time.monotonic()
+        self._needed_at.update(dict.fromkeys(self._needs() & self.held.keys(), now))
+        return now
+
+    def _snapshot(self) -> Snapshot:
+        now, leases, failures = self._note_needs(), self._leases.active(), self.failures.by_version
+        return Snapshot(
+            wanted=self.wanted.version,
+            held={
+                version: Held(loaded.copy.number, now - self._needed_at[version])
+                for version, loaded in self.held.items()
+            },
+            keep_seconds=self._keeping.keep_previous_seconds,
+            leased={lease.version for lease in leases},
+            urgent={lease.version for lease in leases if lease.is_urgent},
+            # At the start each is tried once, so that a shard with nothing to load comes to an end.
+            failed=self.failures.paused() if self._has_loaded else set(failures),
+            too_large={version for version, failure in failures.items() if failure.lacks_memory},
+            fallbacks=() if self._has_loaded else self._fallbacks,
+        )
+
+    async def _load(self, version: int) -> None:
+        self.loading, started = version, time.monotonic()
+        is_urgent = any(each.version == version for each in self._leases.active() if each.is_urgent)
+        files = await asyncio.to_thread(file_states, self._directory, version)
+        held = list(self.held.values())
+        outcome = await asyncio.to_thread(self._loader.load, version, held, is_urgent)
+        self.loading = None
+        for loaded in outcome.loaded:
+            self._hold(loaded)
+        if outcome.loaded:
+            self._has_loaded = True
+            model, pooler = outcome.loaded[-1].model, outcome.loaded[-1].pooler
+            log.info(
+                "loaded %s of version %d of model %r on %s, with %s",
+                format_bytes(outcome.loaded[-1].copy.overlay.nbytes),
+                *(model.version, model.name, pooler.device, pooler.kernel),
+            )
+        if (error := outcome.error) is not None:
+            # Another version would not mend a broken GPU, or a kernel that does not start.
+            if isinstance(error, DeviceFault) or not (
+                self._has_loaded or isinstance(error, InvalidModel)
+            ):
+                raise error
+            self._fallbacks = [each for each in self._fallbacks if each not in outcome.ruled_out]
+            self.failures.add(version, error, files, time.monotonic() - started)
+        self._on_change()
+
+    def _hold(self, loaded: Loaded) -> None:
+        version = loaded.model.version
+        if version not in self.held:
+            self.held[version] = self.by_uid[loaded.model.version_uid] = loaded
+            self._needed_at[version] = time.monotonic()
+            self.failures.by_version.pop(version, None)
+
+    async def _drop(self, versions: list[int]) -> None:
+        dropped = [self.held.pop(version) for version in versions]
+        self.by_uid = {loaded.model.version_uid: loaded for loaded in self.held.values()}
+        self._needed_at = {version: self._needed_at[version] for version in self.held}
+        log.info("let go of version %s", ", ".join(map(str, versions)))
+        self._on_change()
+        await asyncio.to_thread(dropped.clear)  # Unmapping a large file takes a while.
+        self.failures.memory_was_freed()

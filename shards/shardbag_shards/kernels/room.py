@@ -1,0 +1,35 @@
+"""How many spare rows follow each piece, to take row updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardbag_shards.kernels.interface import StoredPiece
+
+DEFAULT_GPU_SHARE = 0.1
+_LEAST_GPU_BYTES = 64 * 2**20
+# On a CPU the room is only address space until it is written to.
+_CPU_SHARE, _LEAST_CPU_BYTES = 2.0, 2**30
+# More than this many copies of a small piece would never be in use at once.
+_MOST_COPIES = 1024
+
+
+@dataclass(frozen=True)
+class Room:
+    gpu_share: float = DEFAULT_GPU_SHARE
+    """On a GPU: the room, as a share of the pieces' bytes."""
+    extra_rows: Sequence[int] = ()
+    """For each piece, what the updates that exist already will take."""
+
+    def rows_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
+        """Half is shared out by size, and half evenly, since small tables change most often."""
+        held = sum(piece.nbytes for piece in pieces)
+        if on_gpu:
+            total = self.gpu_share and max(self.gpu_share * held, _LEAST_GPU_BYTES)
+        else:
+            total = max(_CPU_SHARE * held, _LEAST_CPU_BYTES)
+        counts = []
+        for piece, extra in zip(pieces, self.extra_rows or [0] * len(pieces), strict=True):
+            size = total / 2 * (piece.nbytes / held + 1 / len(pieces))
+            rows = int(size // piece.row_bytes)
+            counts.append(min(rows, _MOST_COPIES * piece.rows) + extra)
+        return counts

@@ -1,0 +1,167 @@
+"""Gets a slot to any version by the least work: from rows that it holds, or else from the files."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from shardbag.core.errors import Error, InvalidModel, Overloaded
+from shardbag.core.model import Model
+from shardbag.core.plan import Piece
+from shardbag.core.sizes import format_bytes
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import Manifest
+from shardbag_shards.background import in_background
+from shardbag_shards.changes import changes_in, changes_that_undo, spare_rows_for
+from shardbag_shards.kernels.interface import DoesNotFit
+from shardbag_shards.loading import Hardware, Loaded, Planning, load
+from shardbag_shards.overlay import OutOfRoom
+from shardbag_shards.policy import MAX_SPARE_VERSIONS
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    loaded: list[Loaded]
+    """The version and some on the way to it; after a failure, those that came before it."""
+    error: Error | None
+    ruled_out: list[int]
+    """After a failure: the version, and the others that would fail in the same way."""
+
+
+class Loader:
+    """Its methods block, and only one may run at a time."""
+
+    def __init__(
+        self, directory: ModelDirectory, slot: int, planning: Planning, hardware: Hardware
+    ) -> None:
+        self._directory, self._slot = directory, slot
+        self._planning, self._hardware = planning, hardware
+        self.model = self._first_model()
+        """The one that was planned last. Every version must have its id."""
+
+    def load(self, version: int, held: Sequence[Loaded], is_urgent: bool) -> Outcome:
+        chain: list[Manifest] = []
+        reached: deque[Loaded] = deque()
+        try:
+            chain = self._directory.chain(version)
+            kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
+            extra_rows: list[int] = []
+            start = max(kin, key=lambda each: each.copy.number, default=None)
+            while True:
+                # Other shards may stop at any of the updates, and routers need one in common.
+                reached = deque(maxlen=1 if start is None else MAX_SPARE_VERSIONS)
+                if start is None:
+                    start = self._load_full(chain[0], held, extra_rows, is_urgent)
+                    reached.append(start)
+                try:
+                    reached.extend(self._follow(start, chain))
+                    return Outcome(list(reached), None, [])
+                except OutOfRoom as error:
+                    if extra_rows:
+                        raise
+                    log.warning("%s; loading version %d afresh, with more", error, version)
+                extra_rows = spare_rows_for(self._directory, chain[1:], self._pieces(start.model))
+                start = None
+        except Exception as error:
+            good = reached[-1].model.version if reached else 0
+            ruled_out = [link.version for link in chain if link.version > good] or [version]
+            return Outcome(list(reached), _without_frames(error), ruled_out)
+
+    def _load_full(
+        self, manifest: Manifest, held: Sequence[Loaded], extra_rows: list[int], is_urgent: bool
+    ) -> Loaded:
+        def work() -> Loaded:
+            model = self._plan(manifest)
+            self._check_memory(model, held)
+            return load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
+
+        try:
+            return work() if is_urgent or not held else in_background(work)
+        except DoesNotFit as error:
+            if not held:
+                raise
+            newest = max(each.model.version for each in held)
+            raise DoesNotFit(
+                f"it does not fit beside version {newest}, which stays in service; "
+                f"restart the replicas one at a time to change over ({error})"
+            ) from None
+
+    def _follow(self, start: Loaded, chain: list[Manifest]) -> Iterator[Loaded]:
+        """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
+        copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
+        pairs = zip(copy.chain, chain, strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
+        if undone := copy.chain[shared:]:
+            pooler = copy.overlay.pooler
+            copy.overlay.apply(
+                changes_that_undo(directory, undone, chain[1:shared], pieces, pooler)
+            )
+        copy.chain = chain[:shared]
+        if shared == len(chain):
+            yield _version_of(start, chain[-1])
+        for update in chain[shared:]:
+            copy.overlay.apply(changes_in(directory, update, pieces))
+            copy.chain.append(update)
+            yield _version_of(start, update)
+
+    def _pieces(self, model: Model) -> list[Piece]:
+        return model.plan.by_shard[self._slot]
+
+    def _plan(self, manifest: Manifest) -> Model:
+        if manifest.model_id != self.model.id:
+            raise InvalidModel(
+                f"{self._directory} now holds another model, with id {manifest.model_id}; "
+                "restart the shards and routers to serve that one"
+            )
+        self.model = self._planning.model(manifest, like=self.model)
+        return self.model
+
+    def _check_memory(self, model: Model, held: Sequence[Loaded]) -> None:
+        tables, limit = model.schema.by_name, self._planning.memory
+        needed = sum(piece.rows * tables[piece.table].row_bytes for piece in self._pieces(model))
+        used = sum(copy.overlay.nbytes for copy in {each.copy for each in held})
+        if limit is not None and used and used + needed > limit:
+            raise DoesNotFit(
+                f"this shard holds {format_bytes(used)} and needs {format_bytes(needed)} more, "
+                f"but --memory is {format_bytes(limit)}"
+            )
+
+    def _first_model(self) -> Model:
+        """Refuses, before the shard listens, a directory of which no version can be planned."""
+        directory, wanted = self._directory, self._directory.wanted().version
+        try:
+            return self._planning.model(directory.manifest(wanted))
+        except InvalidModel:
+            schemas = set()
+            for version in older_versions(directory, wanted):
+                with suppress(InvalidModel):
+                    if (manifest := directory.manifest(version)).schema not in schemas:
+                        schemas.add(manifest.schema)
+                        return self._planning.model(manifest)
+            raise
+
+
+def older_versions(directory: ModelDirectory, wanted: int) -> list[int]:
+    return [version for version in reversed(directory.versions()) if version < wanted]
+
+
+def _version_of(start: Loaded, manifest: Manifest) -> Loaded:
+    """A row update keeps all but the rows: plan, checks and prepared kernel calls."""
+    model = replace(
+        start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
+    )
+    return replace(start, model=model, pooler=start.copy.overlay.snapshot())
+
+
+def _without_frames(error: Exception) -> Error:
+    """A traceback would keep the rows of the failed load in memory."""
+    if isinstance(error, Overloaded | MemoryError):
+        return DoesNotFit(f"there is too little memory to load it ({error})")
+    if isinstance(error, Error):
+        return type(error)(*error.args)
+    log.debug("a load failed", exc_info=error)
+    return Error(f"{type(error).__name__}: {error}")
