@@ -1,0 +1,1 @@
+"""Faults and overload on real processes, with every answer checked."""
