@@ -1,8 +1,8 @@
 """`shardbag demo`: the whole service on a generated model, checked against torch."""
 
 import asyncio
+import signal
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from shardbag.core.errors import Error, Unavailable
 from shardbag.core.pooled import Pooled
 from shardbag.core.schema import Schema, Table
 from shardbag.process.children import keep_running
+from shardbag.process.scratch import scratch_directory
 from shardbag_shards.kernels.open import check_installed
 
 SCHEMA = Schema(
@@ -44,8 +45,8 @@ def demo_command() -> None:
         table.name: random.standard_normal((table.num_embeddings, table.embedding_dim), np.float32)
         for table in SCHEMA.tables
     }
-    with tempfile.TemporaryDirectory(prefix="shardbag-") as scratch:
-        write_model(directory := Path(scratch, "demo"), SCHEMA, rows)
+    with scratch_directory() as scratch:
+        write_model(directory := scratch / "demo", SCHEMA, rows)
         typer.echo("Generated a small recommendation model. Its rows are random, not trained.")
         typer.echo("Starting a router and two shards...\n")
         uvloop.run(_serve_and_show(directory, rows, random))
@@ -58,8 +59,11 @@ async def _serve_and_show(directory: Path, rows: Rows, random: np.random.Generat
         keep_running("the demo's server", ["serve", *options, str(directory)], ports.put_nowait)
     )
     show = asyncio.create_task(_show(ports, rows, random))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, show.cancel)
     try:
         done, _ = await asyncio.wait([server, show], return_when=asyncio.FIRST_COMPLETED)
+        if show.cancelled():
+            raise typer.Exit(128 + signal.SIGTERM)
         done.pop().result()
     finally:
         server.cancel()

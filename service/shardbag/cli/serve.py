@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -22,6 +21,7 @@ from shardbag.core.errors import Error
 from shardbag.fanout.peers import targets_of
 from shardbag.process.children import Parent, keep_running
 from shardbag.process.ports import listen
+from shardbag.process.scratch import scratch_directory
 from shardbag.wire.addresses import Address
 from shardbag_shards.kernels.open import check_installed
 
@@ -68,9 +68,9 @@ def serve_command(
     listen(settings.host, port, "--port").close()
     listen(settings.host, http_port, "--http-port").close()
     with ExitStack() as cleanup:
-        if needs_import := is_checkpoint(Path(model)):
-            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardbag-"))
-            checkpoint, model = model, str(Path(scratch, Path(model).resolve().stem))
+        if needs_import := "://" not in model and is_checkpoint(Path(model)):
+            scratch = cleanup.enter_context(scratch_directory())
+            checkpoint, model = model, str(scratch / Path(model).resolve().stem)
             run_import(checkpoint, model, config, pooling, dtype)
         manifest = ModelDirectory(model).newest()
         if (config or pooling or dtype) and not needs_import:

@@ -12,7 +12,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -37,13 +37,14 @@ class Parent:
             self._socket.sendall(json.dumps(news).encode() + b"\n")
 
     async def attend(self, server: "Server") -> None:
-        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        loop = asyncio.get_running_loop()
 
         def gone() -> None:
-            loop.remove_reader(descriptor)
+            loop.remove_reader(self._socket)
             server.stop()
 
-        loop.add_reader(descriptor, gone)
+        # `gone` keeps the socket alive. If it closed, the parent would take us for dead.
+        loop.add_reader(self._socket, gone)
         self.tell(port=server.address.port)
         await server.is_ready.wait()
         self.tell(ready=True)
@@ -73,16 +74,28 @@ async def _run_once(
             start_new_session=True,
         )
     news: dict[str, Any] = {}
-    reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**24)
     try:
-        async for line in reader:
-            news |= (latest := json.loads(line))
+        async for latest in _read_news(ours):
+            news |= latest
             if "port" in latest:
                 on_port(latest["port"])
+    except asyncio.CancelledError:
+        if "port" not in news:
+            child.kill()  # It is still starting: it has nothing to drain, and is not yet watching.
+        raise
     finally:
-        writer.close()
+        ours.close()
         await _wait_or_kill(child)
     return news, child.returncode
+
+
+async def _read_news(link: socket.socket) -> AsyncIterator[dict[str, Any]]:
+    link.setblocking(False)
+    unread = b""
+    while chunk := await asyncio.get_running_loop().sock_recv(link, 2**16):
+        *lines, unread = (unread + chunk).split(b"\n")
+        for line in lines:
+            yield json.loads(line)
 
 
 def _environment() -> dict[str, str]:
