@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from shardbag.core.errors import Error
 from shardbag_shards.kernels.interface import Job, Pooler, WritablePooler
+from shardbag_shards.kernels.remap import reserve
 
 Indices = NDArray[np.int64]
 
@@ -39,17 +40,19 @@ class Overlay:
         pieces = pooler.pieces
         self._generation = 0
         self._readers: list[tuple[int, weakref.ref[_Generation]]] = []
-        self._free = [_FreePlaces(piece.spare) for piece in pieces]
         self._retired: deque[tuple[int, int, Indices]] = deque()
 
         # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
         # memory until they are written, so the map holds a row's distance from its own place.
         self._first_row = np.cumsum([0, *(piece.rows for piece in pieces)])
-        self._moved_by = np.zeros(self._first_row[-1], np.int32)
+        self._moved_by = _zeros(self._first_row[-1])
         first_spare = np.cumsum([0, *(len(piece.spare) for piece in pieces)])
         self._spare_shift = first_spare[:-1] - [piece.spare.start for piece in pieces]
-        self._filled_in = np.zeros(first_spare[-1], np.int32)
-        self._replaced = np.zeros(first_spare[-1], np.int32)
+        self._filled_in, self._replaced, stacks = _zeros(3 * first_spare[-1]).reshape(3, -1)
+        self._free = [
+            _FreePlaces(piece.spare, stacks[first:][: len(piece.spare)])
+            for piece, first in zip(pieces, first_spare, strict=False)
+        ]
         self._first_rows_of = lru_cache(256)(partial(_pick, self._first_row))
 
     @property
@@ -135,10 +138,10 @@ class _Generation:
 class _FreePlaces:
     """Hands out places that were used before first, since new ones cost memory."""
 
-    def __init__(self, spare: range) -> None:
+    def __init__(self, spare: range, stack: NDArray[np.int32]) -> None:
         self._spare = spare
         self.most_used = 0
-        self._returned = np.empty(len(spare), np.int32)
+        self._returned = stack
         self._count = 0
 
     def peek(self, count: int) -> Indices:
@@ -154,6 +157,11 @@ class _FreePlaces:
     def give_back(self, places: Indices) -> None:
         self._returned[self._count :][: len(places)] = places
         self._count += len(places)
+
+
+def _zeros(count: int) -> NDArray[np.int32]:
+    """np.zeros may clear memory of the heap, which is then taken although it is never used."""
+    return reserve(4 * int(count)).view(np.int32)
 
 
 def _pick(per_piece: Indices, pieces: tuple[int, ...]) -> Indices:

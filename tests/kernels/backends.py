@@ -36,10 +36,10 @@ class Backend(NamedTuple):
             if self.device == "cuda" and fbgemm.__variant__ == "cpu":
                 pytest.skip("FBGEMM is the CPU build")
 
-    def open(self, buffer, pieces):
+    def open(self, buffer, pieces, room=None):
         if self.device == "staged":
-            return open_staged(buffer, pieces, self.kernel, torch.device("cpu"))
-        return open_pooler(buffer, pieces, device=self.device, kernel=self.kernel)
+            return open_staged(buffer, pieces, self.kernel, torch.device("cpu"), room)
+        return open_pooler(buffer, pieces, device=self.device, kernel=self.kernel, room=room)
 
     @property
     def tolerance(self):

@@ -39,7 +39,7 @@ def with_room(
         placed.append(replace(piece, offset=offset).with_spare(first_spare, count))
         end = offset + placed[-1].nbytes_with_spare
 
-    rows = _reserve(end + _PAGE)  # Kernels read a little past a row.
+    rows = reserve(end + _PAGE)  # Kernels read a little past a row.
     is_shared = bool(pieces) and _can_map_again(source + pieces[0].offset)
     for old, new in zip(pieces, placed, strict=True):
         target = rows[new.offset :][: new.nbytes]
@@ -51,8 +51,8 @@ def with_room(
     return rows, placed
 
 
-def _reserve(size: int) -> NDArray[np.uint8]:
-    """Starts at a huge page. Freeing it also unmaps whatever was mapped into it."""
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Zeros, from the start of a huge page. Freeing them unmaps whatever was mapped among them."""
     try:
         space = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except OSError as error:

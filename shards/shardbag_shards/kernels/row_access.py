@@ -18,7 +18,7 @@ def write_rows(
     kernel: Kernel, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]
 ) -> None:
     table = _table(kernel, piece)
-    arrived = torch.from_numpy(np.require(rows, requirements="CAW")).to(table.device)
+    arrived = torch.from_numpy(np.require(rows, requirements=["C", "A", "W"])).to(table.device)
     kernel.check_rows(piece, arrived)
     table.index_copy_(0, torch.tensor(places, device=table.device), arrived.view(torch.int64))
     if table.is_cuda:

@@ -1,0 +1,78 @@
+"""The rules by which shards hold versions and routers choose one."""
+
+import pytest
+
+from shardbag.core.model import Model
+from shardbag.core.plan import Plan
+from shardbag.core.schema import Schema
+from shardbag.fanout.choice import best_view, later
+from shardbag.fanout.view import View
+from shardbag.v1.model_pb2 import Activation
+from shardbag_shards.policy import MAX_SPARE_VERSIONS, Drop, Held, Load, Snapshot, next_action
+
+
+def action(wanted, held, **known):
+    """`held` maps versions to their idle seconds. Each has a copy of its own."""
+    held = {version: Held(version, idle) for version, idle in held.items()}
+    return next_action(Snapshot(wanted, held, keep_seconds=60, **known))
+
+
+def test_a_version_that_lookups_lack_comes_before_the_wanted_one():
+    assert action(3, {}, leased={1, 2}) == Load(3)
+    assert action(3, {}, leased={1, 2}, urgent={1}) == Load(1)
+    assert action(3, {3: 0}, leased={1, 2}) == Load(2)
+
+
+def test_the_previous_version_stays_for_its_time_or_its_lease():
+    assert action(2, {1: 59, 2: 0}) is None
+    assert action(2, {1: 61, 2: 0}) == Drop([1])
+    assert action(2, {1: 61, 2: 0}, leased={1}) is None
+
+
+def test_one_unused_full_version_is_kept_but_many_updates_are():
+    assert action(3, {1: 1, 2: 5, 3: 0}) == Drop([2])
+    chain = {version: Held(0, 0) for version in range(1, MAX_SPARE_VERSIONS + 4)}
+    assert next_action(Snapshot(max(chain), chain, 60)) == Drop([1, 2])
+
+
+def test_the_last_good_version_stays_while_the_wanted_one_fails():
+    assert action(3, {1: 500, 2: 400}, failed={3}) == Drop([1])
+    assert action(3, {}, failed={3, 2}, fallbacks=[2, 1]) == Load(1)
+
+
+def test_only_unused_versions_make_room():
+    full = {"failed": {3}, "too_large": {3}}
+    assert action(3, {1: 1, 2: 0}, leased={2}, **full) == Drop([1])
+    assert action(3, {2: 0}, leased={2}, **full) is None
+    assert action(3, {2: 0}, **full) is None
+
+
+def test_the_wanted_version_makes_room_only_for_an_urgent_one():
+    full = {"failed": {1}, "too_large": {1}}
+    assert action(2, {2: 0}, leased={1}, **full) is None
+    assert action(2, {2: 0}, leased={1}, urgent={1}, **full) == Drop([2])
+    assert action(2, {2: 0}, leased={1, 2}, urgent={1}, **full) is None
+
+
+@pytest.mark.parametrize(
+    ("complete", "current", "wanted", "is_pinned", "chosen"),
+    [
+        ([1, 2, 3], 1, 4, False, 3),
+        ([1, 2], 2, 1, False, 2),  # A shard that lags is no reason to go back.
+        ([1], 2, 2, False, 1),  # The current version cannot be served.
+        ([], 2, 3, False, 2),
+        ([1, 2, 3], 3, 1, True, 1),
+        ([1, 3, 4], 3, 2, True, 3),  # The pinned one is still loading.
+        ([1, 3], None, 2, True, 1),
+    ],
+)
+def test_which_version_a_router_serves(complete, current, wanted, is_pinned, chosen):
+    views = {n: View(Model("id", "m", n, str(n), Schema(()), Plan(1, ()))) for n in range(1, 5)}
+    activation = Activation(version=wanted, is_pinned=is_pinned)
+    best = best_view([views[n] for n in complete], views.get(current), activation)
+    assert best is views[chosen]
+
+
+def test_a_stale_shard_does_not_undo_a_rollback():
+    rollback = Activation(epoch=1, version=2, is_pinned=True)
+    assert later(rollback, Activation(epoch=0, version=9)) == rollback
