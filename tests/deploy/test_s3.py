@@ -213,4 +213,4 @@ def test_the_commands_take_a_url_and_fail_in_one_line(url):
     assert "every row checked" in run("inspect", url, "--check").stdout
     refused = run("activate", url, 3, env={"AWS_SECRET_ACCESS_KEY": "mistyped"})
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
-    assert "403" in refused.stderr
+    assert refused.stderr.endswith("(SignatureDoesNotMatch)\n")

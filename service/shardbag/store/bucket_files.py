@@ -132,9 +132,8 @@ class BucketFiles:
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
-            # The first line names the cause. A dump of obstore's internals follows it.
-            cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            raise InvalidModel(f"cannot {action} {self.describe(name)}: {cause:.600}") from error
+            message = f"cannot {action} {self.describe(name)}: {_cause(error):.600}"
+            raise InvalidModel(message) from error
 
     def _drafts(self) -> dict[str, int]:
         """The uid and floor of each writer at work. Removes the markers of killed ones."""
@@ -186,3 +185,10 @@ class BucketDraft:
                 "abandoned; nothing was added"
             )
         return self._files.create(f"{version}/{MANIFEST}", manifest)
+
+
+def _cause(error: Exception) -> str:
+    """The store's own words if it gave any, else obstore's without the dump of its internals."""
+    text = " ".join(str(error).partition("\n\nDebug source")[0].split())
+    answer = re.search(r"<Code>(.*?)</Code> ?<Message>(.*?)</Message>", text)
+    return f"{answer[2]} ({answer[1]})" if answer else text
