@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastapi import Request, Response
@@ -16,25 +17,43 @@ from shardbag.core.json_lookup import read_fields, request_from, write_answer
 from shardbag.core.model import Model
 from shardbag.core.numbers import as_timeout
 from shardbag.core.plan_report import describe_plan
+from shardbag.core.request import Request as Lookup
 from shardbag.process.http import BodyTooLarge, Json
+from shardbag.router.explain import explain
+from shardbag.router.page import page_response
 from shardbag.router.router import Router
 from shardbag.wire.models import as_json, encode_model
 from shardbag.wire.responder import DEFAULT_TIMEOUT_SECONDS, deadline_after
+
+_DISCARD_SECONDS = 5
 
 
 def add_routes(router: Router) -> None:
     app = router.server.app
 
+    @app.get("/")
+    async def page() -> Response:
+        return page_response()
+
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
-        request_id, ticket = _request_id(router, http), Ticket()
-        try:
-            return await _lookup(router, http, request_id, ticket)
-        except BaseException as error:
-            ticket.give_back()
-            if isinstance(error, Error):
-                error.request_id = request_id
-            raise
+        with _named(router, http) as request_id:
+            request, size, deadline = await _read_lookup(router, http, request_id)
+            ticket = Ticket()
+            try:
+                pooled = await router.lookup(lambda: request, size, deadline, (request_id,), ticket)
+                chunks = write_answer(pooled, request.options.allow_partial)
+            except BaseException:
+                ticket.give_back()
+                raise
+        return _Answer(chunks, request_id, ticket)
+
+    @app.post("/v1/explain")
+    async def explanation(http: Request) -> Response:
+        with _named(router, http) as request_id:
+            request, _, deadline = await _read_lookup(router, http, request_id)
+            steps = await explain(router, request, deadline)
+        return Json(steps, headers={"X-Request-Id": request_id})
 
     @app.get("/v1/model")
     async def model() -> Response:
@@ -50,33 +69,57 @@ def add_routes(router: Router) -> None:
         return Json(as_json(router.describe()))
 
 
-async def _lookup(router: Router, http: Request, request_id: str, ticket: Ticket) -> Response:
+@contextmanager
+def _named(router: Router, http: Request) -> Iterator[str]:
+    """The request's id, the caller's or a new one, which its error then carries."""
+    given = http.headers.get("x-request-id", "")
+    request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else router.new_request_id()
+    try:
+        yield request_id
+    except Error as error:
+        error.request_id = request_id
+        raise
+
+
+async def _read_lookup(router: Router, http: Request, request_id: str) -> tuple[Lookup, int, float]:
+    """The lookup, its size in bytes, and its deadline."""
     with router.server.ledger.counting_failure((request_id,)):
-        body = await read_body(router, http)
+        body = await _read_body(router, http)
         fields = await asyncio.to_thread(read_fields, body)
         request = await asyncio.to_thread(request_from, fields, request_id)
-        deadline = deadline_after(as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS)))
-    pooled = await router.lookup(lambda: request, len(body), deadline, (request_id,), ticket)
-    return _Answer(write_answer(pooled, request.options.allow_partial), request_id, ticket)
+        seconds = as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS))
+    return request, len(body), deadline_after(seconds)
 
 
-async def read_body(router: Router, http: Request) -> bytearray:
+async def _read_body(router: Router, http: Request) -> bytearray:
     """The body, which counts towards the queue's bytes while it arrives."""
-    body, declared = bytearray(), http.headers.get("content-length", "")
-    limit = router.limits.max_request_bytes
-    size = int(declared) if declared.isdecimal() else limit
-    _check_size(router, size)
-    router.server.gate.enter(size)
+    body, chunks, ticket = bytearray(), http.stream(), Ticket()
+    declared = http.headers.get("content-length", "")
+    size = int(declared) if declared.isdecimal() else router.limits.max_request_bytes
     try:
+        _check_size(router, size)
+        ticket.take(router.server.gate, size)
         async with asyncio.timeout(DEFAULT_TIMEOUT_SECONDS):
-            async for chunk in http.stream():
+            async for chunk in chunks:
                 _check_size(router, len(body) + len(chunk))
                 body += chunk
     except (ClientDisconnect, TimeoutError):
         raise InvalidRequest(f"the body stopped after {len(body)} bytes") from None
+    except Error:
+        if body or "expect" not in http.headers:
+            await _discard(chunks)
+        raise
     finally:
-        router.server.gate.leave(size)
+        ticket.give_back()
     return body
+
+
+async def _discard(chunks: AsyncIterator[bytes]) -> None:
+    """Many clients send all before they read, and would see a broken pipe, not the refusal."""
+    with suppress(ClientDisconnect, TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            async for _ in chunks:
+                pass
 
 
 def _check_size(router: Router, size: int) -> None:
@@ -84,11 +127,6 @@ def _check_size(router: Router, size: int) -> None:
         router.limits.check_request_bytes(size)
     except InvalidRequest as error:
         raise BodyTooLarge(*error.args) from None
-
-
-def _request_id(router: Router, http: Request) -> str:
-    given = http.headers.get("x-request-id", "")
-    return given if re.fullmatch(r"[!-~]{1,128}", given) else router.new_request_id()
 
 
 class _Answer(StreamingResponse):

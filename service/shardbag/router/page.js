@@ -1,0 +1,220 @@
+"use strict";
+
+const REFRESH_MS = 2000;
+const VALUES_SHOWN = 6;
+const EXAMPLE_FEATURES = 4;
+const COLORS = ["#2f5fd0", "#0b7f72", "#b4530a", "#8445c4", "#b92d6b", "#4f7a12", "#0b7299", "#6b6257"];
+const TONES = { serving: "good", ready: "good", down: "bad", stalled: "bad", foreign: "bad" };
+
+const $ = (id) => document.getElementById(id);
+let token = "";
+let shownModel = "";
+
+// Everything from a model or a request enters the page here, where strings become text nodes.
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  for (const child of children.flat()) made.append(child);
+  return made;
+}
+
+const cell = (content, className = "") => element("td", className, content);
+const muted = (text) => element("span", "muted", text);
+const count = (number) => number.toLocaleString("en-US");
+
+function bytes(size) {
+  const power = Math.min(4, Math.floor(Math.log2(size || 1) / 10));
+  return `${(size / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function inColorOf(shard, node) {
+  node.style.backgroundColor = COLORS[shard % COLORS.length];
+  return node;
+}
+
+const shardChip = (shard) => inColorOf(shard, element("span", "shard", `shard ${shard}`));
+
+function alertIn(node, message) {
+  node.textContent = message;
+  node.hidden = !message;
+}
+
+// A JavaScript number would round a 64-bit id, so long integers are read as strings.
+function parseExactly(text) {
+  const stringOrNumber = /"(?:[^"\\]|\\.)*"|-?\d[\d.eE+-]*/g;
+  return JSON.parse(text.replace(stringOrNumber, (t) => (/^-?\d{16,}$/.test(t) ? `"${t}"` : t)));
+}
+
+async function call(path, body) {
+  const response = await fetch(path, {
+    method: body === undefined ? "GET" : "POST",
+    headers: token ? { Authorization: `Bearer ${token}` } : {},
+    signal: AbortSignal.timeout(body === undefined ? 5000 : 60000),
+    body,
+  }).catch((error) => {
+    throw new Error(`the router did not answer: ${error.message}`);
+  });
+  if (response.status === 401) $("sign-in").hidden = false;
+  const answer = parseExactly(await response.text());
+  if (response.ok) return answer;
+  const id = response.headers.get("X-Request-Id");
+  throw new Error(answer.error + (id ? ` (request ${id})` : ""));
+}
+
+function placement(table, pieces) {
+  const areCopies = pieces.length > 1 && pieces[0].stop - pieces[0].start === table.num_embeddings;
+  const parts = pieces.sort((a, b) => a.start - b.start).map(({ start, stop, shard }) => {
+    const rows = stop - start === table.num_embeddings ? "all rows" : `${count(start)}–${count(stop - 1)}`;
+    const label = `shard ${shard} · ${areCopies ? "a copy of " : ""}${rows}`;
+    const part = inColorOf(shard, element("span", "piece", label));
+    part.title = label;
+    part.style.flexGrow = stop - start;
+    return part;
+  });
+  return element("div", areCopies ? "bar copies" : "bar", parts);
+}
+
+function showModel(model) {
+  $("name").textContent = model.name;
+  document.title = `${model.name} · shardbag`;
+  $("summary").textContent = `version ${model.version} · ${model.num_shards} shard(s) · plan ${model.plan_id}`;
+  $("tables").replaceChildren(...model.tables.map((table) => element("tr", "",
+    cell(table.name),
+    cell(table.feature_names.join(", ")),
+    cell(`${count(table.num_embeddings)} × ${table.embedding_dim}`, "number"),
+    cell((table.is_weighted ? "weighted " : "") + table.pooling),
+    cell(table.dtype),
+    cell(placement(table, model.pieces.filter((piece) => piece.table === table.name))),
+  )));
+  $("request").value ||= exampleRequest(model);
+}
+
+function exampleRequest(model) {
+  const weighted = model.id_score_list_features.slice(0, 1);
+  const features = [...model.id_list_features.slice(0, EXAMPLE_FEATURES - 1), ...weighted];
+  const lastRow = (name) => Math.min(
+    ...model.tables.filter((t) => t.feature_names.includes(name)).map((t) => t.num_embeddings - 1),
+  );
+  const block = (field, names, bag) =>
+    `  "${field}": {\n${names.map((n) => `    ${JSON.stringify(n)}: [[${bag(n)}]]`).join(",\n")}\n  }`;
+  const blocks = [block("features", features, (name) => `0, ${lastRow(name)}`)];
+  if (weighted.length) blocks.push(block("weights", weighted, () => "0.5, 2.0"));
+  return `{\n${blocks.join(",\n")}\n}`;
+}
+
+function replicaRow({ address, state, problem, status }) {
+  const versions = status?.versions ?? [];
+  const named = versions.map((v) => v.version + (v.state === "ready" ? "" : ` (${v.state})`));
+  return element("tr", "",
+    cell(status ? shardChip(status.slot) : "?"),
+    cell(address),
+    cell(element("span", `badge ${TONES[state] ?? ""}`, state)),
+    cell(named.join(", ")),
+    cell(status ? bytes(versions.reduce((sum, v) => sum + v.table_bytes, 0)) : "", "number"),
+    cell(status?.device ?? ""),
+    cell(status?.kernel ?? ""),
+    cell(problem),
+  );
+}
+
+function showHealth(state, problem) {
+  $("health").textContent = state;
+  $("health").className = `badge ${TONES[state] ?? "bad"}`;
+  document.body.classList.toggle("stale", state === "unknown");
+  alertIn($("problem"), problem);
+}
+
+async function refresh() {
+  try {
+    const cluster = await call("v1/shards");
+    $("sign-in").hidden = true;
+    $("replicas").replaceChildren(...cluster.replicas.map(replicaRow));
+    const served = `${cluster.version_uid} ${cluster.plan_id}`;
+    if (cluster.version_uid && served !== shownModel) {
+      showModel(await call("v1/model"));
+      shownModel = served;
+    }
+    showHealth(cluster.problem ? "incomplete" : "ready", cluster.problem);
+  } catch (error) {
+    showHealth("unknown", error.message);
+  }
+}
+
+function vector(values, shown = VALUES_SHOWN) {
+  const largest = values.reduce((most, value) => Math.max(most, Math.abs(value)), 1e-30);
+  const node = element("div", "vector", values.slice(0, shown).map((value) => {
+    const number = element("span", "", String(Number(Number(value).toPrecision(4))));
+    const strength = (0.3 * Math.abs(value)) / largest;
+    number.style.backgroundColor = `rgb(${value < 0 ? "230 110 40" : "60 120 230"} / ${strength})`;
+    number.title = value;
+    return number;
+  }));
+  if (values.length > shown) {
+    const more = element("button", "", `+${values.length - shown}`);
+    more.title = "Show every value";
+    more.onclick = () => node.replaceWith(vector(values, values.length));
+    node.append(more);
+  }
+  return node;
+}
+
+function sampleRows(output, sample, index) {
+  const rows = sample.ids.map(({ id, row, shard, weight, vector: values }) => [
+    cell(String(id), "number"),
+    cell(row === null ? muted(values ? "mapped" : "–") : String(row), "number"),
+    cell(shard === null ? muted("–") : shardChip(shard)),
+    cell(weight === null ? "" : String(Number(weight.toPrecision(7))), "number"),
+    cell(values ? vector(values) : muted("skipped")),
+  ]).map((cells) => element("tr", "id", cells));
+  const label = cell(sample.ids.length ? `= ${output.pooling}` : "empty bag", "number");
+  label.colSpan = 4;
+  if (sample.result || !rows.length) {
+    rows.push(element("tr", "result", label, cell(sample.result ? vector(sample.result) : "")));
+  }
+  rows.forEach((row, position) => row.prepend(cell(position ? "" : muted(String(index)))));
+  return rows;
+}
+
+function outputRows(output) {
+  const pooling = output.pooling === "none" ? "a sequence" : output.pooling;
+  const heading = element("th", "", output.name, muted(` · table ${output.table} · ${pooling}`));
+  heading.colSpan = 6;
+  const samples = output.samples.flatMap((sample, index) => sampleRows(output, sample, index));
+  return element("tbody", "", element("tr", "", heading), samples);
+}
+
+function showExplanation({ version, outputs }) {
+  const headings = ["Sample", "Id", "Row", "Shard", "Weight", "Vector"].map((text) =>
+    element("th", ["Id", "Row", "Weight"].includes(text) ? "number" : "", text));
+  const head = element("thead", "", element("tr", "", headings));
+  $("outputs").replaceChildren(
+    outputs.length ? element("table", "", head, outputs.map(outputRows)) : muted("No outputs."),
+  );
+  $("answered").textContent = `answered by version ${version}`;
+}
+
+$("explain").onsubmit = async (event) => {
+  event.preventDefault();
+  // An earlier answer must never stand beside a new request.
+  $("outputs").replaceChildren();
+  $("answered").textContent = "";
+  alertIn($("error"), "");
+  $("run").disabled = true;
+  try {
+    showExplanation(await call("v1/explain", $("request").value));
+  } catch (error) {
+    alertIn($("error"), error.message);
+  }
+  $("run").disabled = false;
+};
+
+$("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  token = $("token").value.trim();
+  refresh();
+};
+
+(async function keepFresh() {
+  await refresh();
+  setTimeout(keepFresh, REFRESH_MS);
+})();
