@@ -30,8 +30,6 @@ shards:
   kernel: auto
   # A shard that has not loaded its rows after this long is restarted.
   startupSeconds: 1800
-  # How long a rollout waits after each pod. Routers find pods by DNS, so keep it over the DNS TTL.
-  minReadySeconds: 35
   resources:
     requests: {cpu: "1", memory: 2Gi}
   nodeSelector: {}
@@ -72,6 +70,8 @@ serviceAccountName: ""
 # Use "::" in an IPv6 cluster.
 host: 0.0.0.0
 logFormat: json
+# How long a rollout waits after each pod. Callers find pods by DNS, so keep it over the DNS TTL.
+minReadySeconds: 35
 # After SIGTERM a pod serves on for the delay, then gives open requests `seconds` to end.
 drain:
   delaySeconds: 5

@@ -22,7 +22,7 @@ spec:
   # Parallel would replace a slot's last ready replica while another one is down.
   podManagementPolicy: OrderedReady
   updateStrategy: {type: RollingUpdate}
-  minReadySeconds: {{ int $shards.minReadySeconds }}
+  minReadySeconds: {{ int $.Values.minReadySeconds }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:

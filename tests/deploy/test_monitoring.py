@@ -1,0 +1,214 @@
+"""A real Prometheus, set up from the chart's ServiceMonitor and rules, scrapes its loaded pods."""
+
+import json
+import math
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from unittest.mock import MagicMock
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+import shardbag
+from deploy.dashboards.__main__ import files
+from shardbag.core.schema import Table
+from shardbag_shards.metrics import ShardMetrics
+from tests.deploy import credentials
+from tests.deploy.credentials import TOKEN, Credentials
+from tests.deploy.local_pods import LocalPods
+from tests.deploy.prometheus import prometheus
+from tests.deploy.release import eventually
+from tests.deploy.tools import CLAIM, ROOT, of_kind, render
+from tests.support.models import Reference
+
+MODEL = Reference(
+    [
+        Table("user", 300, 8, ("user",), "sum", sharding="row_wise"),
+        Table("item", 200, 8, ("history",), "mean", sharding="row_wise", ids="skip"),
+    ]
+)
+FEATURES = {"user": [[0], [299], [7], [8]], "history": [[1, 199, 5000], [], [2, 3, 4], [5, 6]]}
+VALUES = {
+    "shards": {"replicas": 1},
+    "router": {"replicas": 1},
+    "serviceMonitor": {"enabled": True},
+    "prometheusRule": {"enabled": True},
+}
+GPU_METRICS = {f"shardbag_shard_device_memory_{kind}_bytes" for kind in ("used", "total")}
+BOARDS = {name: json.loads(text) for name, text in files().items()}
+QUERIES = {
+    (name, panel["title"], target["refId"]): target["expr"]
+    for name, board in BOARDS.items()
+    for panel in board["panels"]
+    for target in panel.get("targets", ())
+}
+
+
+def scrape_config(documents, pods, keys):
+    """What the Prometheus Operator and service discovery make of the ServiceMonitor."""
+    spec = of_kind(documents, "ServiceMonitor")["ctr"]["spec"]
+    (endpoint,) = spec["endpoints"]
+    tls = endpoint["tlsConfig"]
+    targets = [
+        {
+            "targets": [address],
+            "labels": {"namespace": "serving", "__meta_kubernetes_pod_name": pod},
+        }
+        for name, service in of_kind(documents, "Service").items()
+        if spec["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+        for pod, address in pods.endpoints(name, endpoint["port"]).items()
+    ]
+    return {
+        "job_name": "serviceMonitor/serving/ctr/0",
+        "scheme": endpoint["scheme"],
+        "authorization": {"credentials_file": keys.file(endpoint["authorization"]["credentials"])},
+        "tls_config": {
+            "server_name": tls["serverName"],
+            "ca_file": keys.file(tls["ca"]["secret"]),
+            "cert_file": keys.file(tls["cert"]["secret"]),
+            "key_file": keys.file(tls["keySecret"]),
+        },
+        "static_configs": targets,
+        "relabel_configs": [
+            {key.replace("Label", "_label"): value for key, value in rule.items()}
+            for rule in endpoint["relabelings"]
+        ],
+    }
+
+
+@contextmanager
+def load(address, keys):
+    stop = threading.Event()
+
+    def call():
+        with shardbag.Client(address, tls=keys.tls, token=TOKEN, timeout=60) as client:
+            while not stop.wait(0.01):
+                with suppress(shardbag.Unavailable):
+                    client.lookup(FEATURES)
+
+    with ThreadPoolExecutor(1) as executor:
+        caller = executor.submit(call)
+        try:
+            yield
+        finally:
+            stop.set()
+        caller.result()
+
+
+@contextmanager
+def monitored_cluster(folder):
+    keys = Credentials("ctr.serving.svc", folder)
+    MODEL.write(folder / "ctr")
+    documents = render(CLAIM, credentials.VALUES, VALUES)
+    pods = LocalPods(documents, folder, keys.secrets, {"models": folder})
+    rules = of_kind(documents, "PrometheusRule")["ctr"]["spec"]
+    with (
+        prometheus(folder, scrape_config(documents, pods, keys), rules) as server,
+        pods.started(),
+        load(pods.pods["ctr-router-0"].address("grpc"), keys),
+    ):
+        # Two shards, and the router's calls to each.
+        busy = "rate(shardbag_shard_ids_total[1m]) > 0 or rate(shardbag_call_seconds_sum[1m]) > 0"
+        eventually(lambda: len(server.query(busy)) == 4, "it has seen the load on every pod")
+        yield server, pods.pods
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with monitored_cluster(tmp_path_factory.mktemp("monitored")) as (server, _):
+        yield server
+
+
+def filled(query):
+    """As Grafana does, with every namespace selected."""
+    for name, value in {"$namespace": ".*", "$job": "ctr", "$__rate_interval": "1m"}.items():
+        query = query.replace(name, value)
+    return query
+
+
+def metrics_in(text):
+    return set(re.findall(r"(?<![:\w])shardbag_\w+", text))
+
+
+def test_every_dashboard_query_returns_data(server):
+    def is_empty(query):
+        values = [value for _, value in server.query(filled(query))]
+        return not values or not all(map(math.isfinite, values))
+
+    empty = {place for place, query in QUERIES.items() if is_empty(query)}
+    assert empty == {("shardbag-shards.json", "GPU memory in use", "A")}
+    assert metrics_in(QUERIES[empty.pop()]) == GPU_METRICS
+
+
+def test_panels_show_the_real_load(server):
+    def panel(board, title, label):
+        series = server.query(filled(QUERIES[f"shardbag-{board}.json", title, "A"]))
+        return {labels[label]: value for labels, value in series}
+
+    empty = panel("service", "Empty bags", "feature")
+    assert empty == pytest.approx({"user": 0, "history": 0.25})
+    assert panel("shards", "Live replicas", "shard") == {"0": 1, "1": 1}
+    assert panel("shards", "Largest tables", "table") == {"user": 300 * 32, "item": 200 * 32}
+    assert set(panel("service", "Cores in use", "instance")) == {"ctr-router-0"}
+    assert set(panel("shards", "Cores in use", "instance")) == {"ctr-a-0-0", "ctr-a-1-0"}
+
+
+def test_legends_name_labels_that_their_queries_return(server):
+    for board in BOARDS.values():
+        for target in (each for panel in board["panels"] for each in panel.get("targets", ())):
+            wanted = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+            for labels, _ in server.query(filled(target["expr"])):
+                assert wanted <= labels.keys(), target
+
+
+def test_dashboard_variables_find_the_release(server):
+    for board in BOARDS.values():
+        found = {}
+        for variable in board["templating"]["list"][1:]:
+            series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            found[variable["name"]] = {labels[label] for labels, _ in server.query(filled(series))}
+        assert found == {"namespace": {"serving"}, "job": {"ctr"}}
+
+
+def test_the_gpu_metrics_are_those_that_a_shard_with_a_gpu_reports():
+    def names(device_memory):
+        loaded = MagicMock()
+        loaded.pooler.device_memory.return_value = device_memory
+        metrics = ShardMetrics(CollectorRegistry(), 0, MagicMock(held={1: loaded}))
+        return {family.name for family in metrics.collect()}
+
+    assert names((3, 4)) - names(None) == GPU_METRICS
+
+
+def test_rules_use_real_metrics_and_record_data(server):
+    scraped = set(server.get("label/__name__/values"))
+    rules = [rule for group in server.get("rules")["groups"] for rule in group["rules"]]
+    assert metrics_in(" ".join(rule["query"] for rule in rules)) - scraped == GPU_METRICS
+    for rule in rules:
+        assert rule["health"] == "ok", rule
+        if rule["type"] == "recording":
+            eventually(lambda rule=rule: server.query(rule["name"]), f"{rule['name']} has data")
+
+
+def test_the_manual_lists_exactly_the_metrics_that_exist(server):
+    families = {name for name in server.get("metadata") if name.startswith("shardbag_")}
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    listed = metrics_in(" ".join(re.findall(r"^\| (`shardbag_[^|]+)\|", manual, re.MULTILINE)))
+    assert listed == families | GPU_METRICS
+
+
+def test_killing_a_shard_fires_its_alert(tmp_path):
+    with monitored_cluster(tmp_path) as (server, pods):
+
+        def alerts():
+            found = server.get("alerts")["alerts"]
+            return [each for each in found if each["labels"]["alertname"] == "ShardbagShardDown"]
+
+        assert alerts() == []
+        pods["ctr-a-1-0"].process.kill()
+        eventually(lambda: any(each["state"] == "firing" for each in alerts()), "it fires")
+        (alert,) = alerts()
+        assert alert["annotations"]["summary"] == "Shard 1 has no live replica."
+        assert (alert["labels"]["namespace"], alert["labels"]["job"]) == ("serving", "ctr")

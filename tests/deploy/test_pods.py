@@ -1,0 +1,92 @@
+"""The chart's pods, run as local processes."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import shardbag
+from shardbag.core.errors import Unauthenticated
+from tests.deploy import credentials
+from tests.deploy.credentials import TOKEN, Credentials
+from tests.deploy.local_pods import LocalPods
+from tests.deploy.s3 import aws_variables, seaweedfs
+from tests.deploy.tools import CHART, CLAIM, render
+from tests.support.models import mixed_model
+
+MODEL = mixed_model()
+REQUEST = MODEL.request(np.random.default_rng(0), 16)
+# Neither YAML nor the kubelet may read anything into it.
+PATH = 'daily: "ctr" #1 $(SITE) $$'
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    return Credentials("shardbag.serving.svc", tmp_path_factory.mktemp("keys"))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, keys):
+    models = tmp_path_factory.mktemp("models")
+    MODEL.write(models / PATH)
+    values = {
+        "model": {"path": PATH},
+        "shards": {"extraEnv": [{"name": "SITE", "value": "elsewhere"}]},
+    }
+    # With this name, Kubernetes would set SHARDBAG_PORT for the routers' Service.
+    flags = [f"--values={CHART / 'values-cpu.yaml'}"]
+    documents = render(CLAIM, credentials.VALUES, values, release="shardbag", flags=flags)
+    pods = LocalPods(documents, tmp_path_factory.mktemp("pods"), keys.secrets, {"models": models})
+    with pods.started():
+        yield pods
+
+
+def routers(cluster, service="shardbag-routers"):
+    return list(cluster.endpoints(service, "grpc").values())
+
+
+def test_every_pod_passes_its_probes(cluster):
+    kinds = "startup", "readiness", "liveness"
+    statuses = [[pod.probe(kind) for kind in kinds] for pod in cluster.pods.values()]
+    assert statuses == [[200] * 3] * 6
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_each_router_answers_a_lookup(cluster, keys, direct):
+    assert len(routers(cluster)) == 2
+    assert routers(cluster, "shardbag") == routers(cluster)
+    for address in routers(cluster):
+        with shardbag.Client(
+            address, tls=keys.tls, token=TOKEN, direct=direct, timeout=60
+        ) as client:
+            MODEL.check(client.lookup(*REQUEST), *REQUEST)
+
+
+def test_a_caller_needs_both_the_token_and_a_certificate(cluster, keys):
+    address, anonymous = routers(cluster)[0], replace(keys.tls, cert=None, key=None)
+    with shardbag.Client(address, tls=keys.tls, timeout=60) as c, pytest.raises(Unauthenticated):
+        c.lookup(*REQUEST)
+    with shardbag.Client(address, tls=anonymous, token=TOKEN) as c, pytest.raises(shardbag.Error):
+        c.lookup(*REQUEST)
+
+
+def test_logs_are_json(cluster):
+    for pod in cluster.pods.values():
+        first = json.loads(pod.log.read_text().splitlines()[0])
+        slot = pod.labels.get("shardbag/slot")
+        assert first["process"] == ("router" if slot is None else f"shard {slot}")
+
+
+def test_a_model_in_object_storage_is_served(tmp_path, tmp_path_factory, monkeypatch):
+    values = {
+        "model": {"url": "s3://models/ctr", "credentialsSecret": "bucket"},
+        "shards": {"replicas": 1},
+        "router": {"replicas": 1},
+    }
+    with seaweedfs(tmp_path_factory.mktemp("s3"), monkeypatch) as port:
+        MODEL.write("s3://models/ctr")
+        with LocalPods(render(values), tmp_path, {"bucket": aws_variables(port)}).started() as pods:
+            with shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client:
+                MODEL.check(client.lookup(*REQUEST), *REQUEST)
+            assert list((pods.pods["ctr-a-0-0"].folder / "cache").iterdir())
