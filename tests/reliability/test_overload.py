@@ -128,9 +128,24 @@ def test_a_caller_gets_overloaded_from_whichever_queue_is_full(cluster, direct):
 
     results = uvloop.run(outcomes(40))
     refusals = [each for each in results if isinstance(each, Overloaded)]
-    assert refusals
-    assert all("holds its limit of 8 requests" in str(each) for each in refusals)
+    assert len(refusals) >= 40 - 16
     assert {each.values[0, 0] for each in results if each not in refusals} == {80_000}
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_calls_that_a_server_has_not_even_read_are_bounded_too(cluster, direct):
+    async def main():
+        async with AsyncClient(cluster.address, 30, direct=direct) as client:
+            await client.lookup(SMALL)
+            batch = {"wide": [[1] * 40_000]}
+            with frozen(cluster.shard if direct else cluster.router):
+                lookups = [asyncio.create_task(client.lookup(batch)) for _ in range(20)]
+                with pytest.raises(Overloaded, match="has yet to answer 16 requests"):
+                    await lookups[-1]
+            await asyncio.gather(*lookups, return_exceptions=True)
+            assert lookups[0].result().values[0, 0] == 80_000
+
+    uvloop.run(main())
 
 
 def test_a_caller_that_stops_reading_cannot_make_a_server_grow(cluster, hop):

@@ -9,14 +9,18 @@ from shardbag.core.errors import (
     Error,
     InvalidRequest,
     NotFound,
+    Overloaded,
     Unavailable,
 )
 from shardbag.core.request import check_limit
+from shardbag.v1.stream_pb2 import METHOD_LOOKUP, METHOD_POOL
 from shardbag.wire.connection import Connection, ConnectionLost, Outgoing, Received
 
 _MIN_HEDGE_SECONDS = 0.025
 _HEDGE_AFTER_MEANS = 4
 _EARNED_PER_CALL, _MAX_SAVED = 0.1, 20.0
+# Questions about the model and the cluster are answered even in an overload.
+_BOUNDED_METHODS = (METHOD_LOOKUP, METHOD_POOL)
 
 
 class RetryBudget:
@@ -123,7 +127,12 @@ class Exchange:
         try:
             size, limit = len(self._call.request), connection.max_request_bytes
             check_limit(size, limit, "bytes", connection.limit_flag)
-        except InvalidRequest as error:
+            if connection.load >= connection.max_load and self._call.method in _BOUNDED_METHODS:
+                raise Overloaded(
+                    f"{connection.address} is overloaded: it has yet to answer "
+                    f"{connection.load} requests, twice its --max-queued-requests"
+                )
+        except (InvalidRequest, Overloaded) as error:
             self.failed(connection, error)
         else:
             self._open[connection] = connection.send(self._call, self)

@@ -14,7 +14,7 @@ from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
 from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.wire.addresses import Address
-from shardbag.wire.channels import server_options
+from shardbag.wire.channels import MAX_QUEUED_HEADER, server_options
 from shardbag.wire.frames import with_field
 from shardbag.wire.responder import Context, Handler, Incoming, Responder, deadline_after
 from shardbag.wire.security import Security
@@ -36,6 +36,7 @@ class RpcServer:
         max_request_bytes: int,
     ) -> None:
         self._handler, self._max_request_bytes = handler, max_request_bytes
+        self._headers = ((MAX_QUEUED_HEADER, str(settings.max_queued_requests)),)
         self._responders: set[Responder] = set()
         self._is_draining = False
         guards = [] if settings.security.token is None else [_TokenCheck(settings.security)]
@@ -91,6 +92,7 @@ class RpcServer:
         await self._server.stop(seconds)
 
     async def _stream(self, _requests: object, context: Context) -> None:
+        await context.send_initial_metadata(self._headers)
         responder = Responder(context, self._handler, self._max_request_bytes)
         if self._is_draining:
             responder.announce_drain()

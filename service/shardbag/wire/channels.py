@@ -13,6 +13,8 @@ ROUTER_STREAM = f"/{ROUTER_SERVICE}/LookupStream"
 SHARD_STREAM = f"/{SHARD_SERVICE}/Stream"
 
 MAX_MESSAGE_BYTES = 2**31 - 1
+MAX_QUEUED_HEADER = "shardbag-max-queued-requests"
+"""In a stream's response headers: the server's bound on the requests that it holds."""
 
 Options = list[tuple[str, int | str]]
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from shardbag.core.errors import Error, Unauthenticated, Unavailable
 from shardbag.v1.stream_pb2 import CallFrame, Method, Reply
 from shardbag.wire.addresses import Address
-from shardbag.wire.channels import SHARD_STREAM, open_channel
+from shardbag.wire.channels import MAX_QUEUED_HEADER, SHARD_STREAM, open_channel
 from shardbag.wire.frames import decode_reply_frame
 from shardbag.wire.security import Security
 from shardbag.wire.status import error_from
@@ -55,7 +55,7 @@ class Connection:
 
     def __init__(self, address: Address, server_name: str, path: str, security: Security) -> None:
         self.address, self.server_name = address, server_name
-        self.max_request_bytes = 0
+        self.max_request_bytes = self.max_load = 0
         self.limit_flag = "--max-queued-bytes" if path == SHARD_STREAM else "--max-request-bytes"
         self.is_stalled = False
         self.ended: Error | None = None
@@ -191,6 +191,10 @@ class Connection:
                 frame, payload = decode_reply_frame(data)
                 if not self.max_request_bytes:
                     self.max_request_bytes = frame.hello.max_request_bytes
+                    # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight
+                    # of its own bound. With room for as many again, its own refusal comes first.
+                    headers = await self._stream.initial_metadata()
+                    self.max_load = 2 * int(headers.get(MAX_QUEUED_HEADER) or 2**30)
                     on_open(self)
                 for reply in frame.replies:
                     self._deliver(reply, payload)
