@@ -32,7 +32,8 @@ def check_nothing_is_left(job, number):
 @pytest.mark.parametrize("stage", ["starting shards", "serving"])
 @pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGKILL], ids=lambda number: number.name)
 def test_serve_leaves_nothing(start_job, checkpoint, stage, number):
-    options = ["--pooling=sum", "--shards=2", "--port=0", "--http-port=0"]
+    shards = 2 if number == SIGTERM else 1  # Each takes seconds to import torch.
+    options = ["--pooling=sum", f"--shards={shards}", "--port=0", "--http-port=0"]
     job = start_job("serve", checkpoint, *options)
     wait_for(job, stage)
     status = job.interrupt(number)

@@ -21,6 +21,9 @@ def lookup_command(
     ],
     direct: Annotated[bool, typer.Option("--direct", help="Call the shards themselves.")] = False,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 10.0,
+    request_id: Annotated[
+        str | None, typer.Option(help="The name of this lookup in the servers' logs.")
+    ] = None,
 ) -> None:
     """Send one lookup, and print the answer as JSON."""
     try:
@@ -30,5 +33,5 @@ def lookup_command(
     fields = read_fields(text)
     settings = connection.client_options() | {"model": fields.pop("model", None)}
     with Client(address, timeout, direct=direct, **settings) as client:
-        pooled = client.lookup(**fields)
+        pooled = client.lookup(**fields, request_id=request_id)
     sys.stdout.writelines(write_answer(pooled, fields.get("allow_partial", False)))

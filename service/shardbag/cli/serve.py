@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardbag.cli.groups import as_arguments
-from shardbag.cli.import_ import ConfigOption, DtypeOption, PoolingOption, run_import
+from shardbag.cli.import_ import ConfigOption, DtypeOption, PoolingOption, TrustOption, run_import
 from shardbag.cli.options import option
 from shardbag.cli.router import make_router
 from shardbag.cli.running import run_server
@@ -43,7 +43,7 @@ def serve_command(
         typer.Argument(
             metavar="MODEL_DIR|CHECKPOINT",
             envvar="SHARDBAG_MODEL_DIR",
-            help="A model directory, or a checkpoint to import into a temporary one.",
+            help="A model directory, its s3:// URL, or a checkpoint to import for this run.",
         ),
     ],
     shards: Annotated[
@@ -55,12 +55,18 @@ def serve_command(
     config: ConfigOption = None,
     pooling: PoolingOption = None,
     dtype: DtypeOption = None,
+    requests: Annotated[
+        Path | None,
+        option("requests", "For a checkpoint: real requests, to plan for their traffic."),
+    ] = None,
+    trust_pickle: TrustOption = False,
     parent_fd: Annotated[int | None, option("parent-fd", "Set by `demo`.", hidden=True)] = None,
 ) -> None:
     """Serve a model from this machine: a router, and its shards on free ports."""
     from shardbag.checkpoints.formats import is_checkpoint
     from shardbag.store.directory import ModelDirectory
     from shardbag.store.plan_file import read_plan
+    from shardbag_shards.loader import Loader
 
     # Whatever can be refused is refused before a long import, and before any child starts.
     check_installed(options.device, options.kernel)
@@ -71,15 +77,18 @@ def serve_command(
         if needs_import := "://" not in model and is_checkpoint(Path(model)):
             scratch = cleanup.enter_context(scratch_directory())
             checkpoint, model = model, str(scratch / Path(model).resolve().stem)
-            run_import(checkpoint, model, config, pooling, dtype)
-        manifest = ModelDirectory(model).newest()
-        if (config or pooling or dtype) and not needs_import:
+            run_import(checkpoint, model, config, pooling, dtype, requests, trust_pickle)
+        directory = ModelDirectory(model)
+        wanted = directory.wanted().version
+        if (config or pooling or dtype or requests) and not needs_import:
             raise Error(
-                f"{model} is already imported, so --config, --pooling and --dtype do not apply"
+                f"{model} is already imported, "
+                "so --config, --pooling, --dtype and --requests do not apply"
             )
-        if shards is None:
-            shards = read_plan(options.plan, manifest.schema).num_shards if options.plan else 1
-        options.planning(shards).model(manifest)
+        if shards is None and options.plan:
+            shards = read_plan(options.plan, directory.manifest(wanted).schema).num_shards
+        shards = shards or 1
+        Loader(directory, 0, options.planning(shards), options.hardware(0))  # It plans, or refuses.
         shared = as_arguments(replace(server, drain_delay_seconds=0.0), options)
         arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
 
