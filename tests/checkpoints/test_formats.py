@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils.serialization import config as serialization_config
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from shardbag.checkpoints.importer import import_checkpoint
@@ -254,9 +255,13 @@ def test_a_flipped_bit_in_a_state_dict_is_noticed(tmp_path, place, message):
     assert_refused(path, message)
 
 
-def test_a_state_dict_saved_without_checksums(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
-    assert_imports(saved(tmp_path, state()))
+def test_a_state_dict_saved_without_checksums(tmp_path):
+    # Undoing a monkeypatch would leave torch's config without the setting, for every later test.
+    with serialization_config.patch("save.compute_crc32", False):
+        path = saved(tmp_path, state())
+    with zipfile.ZipFile(path) as archive:
+        assert not any(record.CRC for record in archive.infolist())
+    assert_imports(path)
 
 
 @pytest.mark.parametrize(
