@@ -75,6 +75,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
                 names = [name.lower() for name in (cells if is_header else COLUMNS)]
                 if wrong := [name for name in COLUMNS if names.count(name.lower()) != 1]:
                     raise ValueError(f"its header must name column {wrong[0]} once")
+                names += [cell for cell in cells[len(names) :] if not cell]  # Trailing separators.
                 places = [names.index(name.lower()) for name in COLUMNS]
                 if is_header:
                     continue
@@ -92,7 +93,7 @@ def parse(column: str, cell: str, line: int) -> int:
     elif column in COUNTS:
         pattern, wanted = r"([-+]?[0-9]+(\.0)?)?", "a whole number"
     else:
-        pattern, wanted = r"([0-9a-fA-F]{8})?", "an id of 8 hex digits"
+        pattern, wanted = r"[0-9a-fA-F]{0,15}", "an id of up to 15 hex digits"
     if not re.fullmatch(pattern, cell):
         raise ValueError(f"line {line}, column {column}: {cell!r} is not {wanted}")
     if column in FEATURES:
@@ -113,7 +114,7 @@ def train(model: nn.Module, clicks: Clicks, rows: int, epochs: int) -> None:
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.02)
     for epoch in range(1, epochs + 1):
         total = 0.0
-        for samples in torch.randperm(len(clicks.labels)).split(BATCH_SIZE):
+        for samples in torch.split(torch.randperm(len(clicks.labels)), BATCH_SIZE):
             batch = clicks.take(samples)
             logits = model(batch.dense, batch.features(modulo=rows)).flatten()
             loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
@@ -126,7 +127,7 @@ def train(model: nn.Module, clicks: Clicks, rows: int, epochs: int) -> None:
 
 @torch.no_grad()
 def predict(model: nn.Module, clicks: Clicks, modulo: int | None) -> Tensor:
-    batches = map(clicks.take, torch.arange(len(clicks.labels)).split(BATCH_SIZE))
+    batches = map(clicks.take, torch.split(torch.arange(len(clicks.labels)), BATCH_SIZE))
     return torch.cat([model(each.dense, each.features(modulo)).flatten() for each in batches])
 
 

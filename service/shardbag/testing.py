@@ -15,6 +15,7 @@ from shardbag.client.sync_client import Client
 from shardbag.core.errors import DeadlineExceeded, InvalidModel, Unavailable
 from shardbag.core.schema import Sharding
 from shardbag.process.children import keep_running
+from shardbag.store.directory import ModelDirectory
 from shardbag.torch.exporting import export
 
 __all__ = ["serve"]
@@ -46,6 +47,7 @@ def serve(
             )
         else:
             directory = model
+            ModelDirectory(directory).newest()  # Says what is wrong with it before anything starts.
         options = [f"--shards={shards}", f"--sharding={sharding}", "--port=0", "--http-port=0"]
         arguments = ["serve", *options, "--log-level=error", "--", str(directory)]
 

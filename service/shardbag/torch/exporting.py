@@ -1,5 +1,6 @@
 """`export`: a model's tables, as the next version in a model directory."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
-from shardbag.torch.collection import Collection
+from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, name_tables
 from shardbag.torch.ranks import Ask, Ranks
 from shardbag.torch.rows import Held, LocalRows, RowReader
@@ -51,6 +52,7 @@ def export(
         _check_weighted(collections, weighted)
         tables = []
         for collection, names in zip(collections, name_tables(collections), strict=True):
+            _warn_of_misdivided_outputs(collection)
             weights = collection.weights()
             for name, _, own in names:
                 table = replace(own, name=name, is_weighted=own.is_weighted or name in weighted)
@@ -82,6 +84,32 @@ def _check_weighted(collections: Sequence[Collection], weighted: Sequence[str]) 
     if isinstance(weighted, str) or not set(weighted) <= set(bags):
         raise InvalidModel(
             f"weighted is {weighted!r}, but must be a list of the model's nn.EmbeddingBags: {bags}"
+        )
+
+
+def _warn_of_misdivided_outputs(collection: Collection) -> None:
+    """Once a sharded collection has a row-wise MEAN table, TorchRec divides other outputs too.
+
+    It is no refusal: the rows are right, and bags of one id are not affected.
+    """
+    module = collection.holder
+    if not getattr(module, "_has_mean_pooling_callback", False):
+        return
+    undivided = module._pooling_type_to_rs_features.get("SUM", ())
+    affected = []
+    for table in collection.tables:
+        sharding = module.module_sharding_plan[table.name].sharding_type
+        needs_dividing = table.pooling == "mean" and sharding in ("row_wise", "table_row_wise")
+        if any((key not in undivided) != needs_dividing for key in table.feature_names):
+            affected.append(table.name)
+    if affected:
+        warnings.warn(
+            f"{label(collection.path, collection.module)} has a row-wise MEAN table, so TorchRec "
+            f"did not pool tables {affected} as configured. They are served as configured, which "
+            "differs from training for bags of several ids; give row-wise MEAN tables a "
+            "collection of their own",
+            RuntimeWarning,
+            stacklevel=1,
         )
 
 

@@ -28,15 +28,15 @@ _WITNESSES = 256
 class Publisher:
     """Notes the rows that the model's batches read, and publishes their values as row updates.
 
-    Make it right after `export`, with the same `exclude`. With a sharded model, make it and call
-    `publish` on every rank; only rank 0 uses the directory.
+    Make it right after `export`, with the same `exclude`. With a sharded or data-parallel model,
+    make it and call `publish` on every rank; only rank 0 uses the directory.
     """
 
     def __init__(
         self, model: nn.Module, model_dir: str | Path, *, exclude: Sequence[str] = ()
     ) -> None:
         self._model, self._model_dir, self._exclude = model, model_dir, exclude
-        self._ranks = Ranks(model)
+        self._ranks = Ranks(model, with_copies=True)
         self._ranks.each(self._find)
         self._names = self._ranks.lead(lambda ask: self._check()[1], lambda question: None)
         self._watchers = [Watcher(collection) for collection in self._collections]

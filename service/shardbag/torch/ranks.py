@@ -26,10 +26,14 @@ class _Outcome(NamedTuple):
 
 
 class Ranks:
-    """The processes that hold a model: only this one, unless the model is sharded."""
+    """The processes that hold a model: only this one, unless the model is sharded.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._group = next(_process_groups(model), None) if isinstance(model, nn.Module) else None
+    `with_copies` also counts those that train a whole copy each, under DistributedDataParallel.
+    """
+
+    def __init__(self, model: nn.Module, *, with_copies: bool = False) -> None:
+        groups = _process_groups(model, with_copies) if isinstance(model, nn.Module) else iter(())
+        self._group = next(groups, None)
         self.count = 1 if self._group is None else dist.get_world_size(self._group)
         self.rank = 0 if self._group is None else dist.get_rank(self._group)
 
@@ -96,12 +100,14 @@ class Ranks:
         return box[0]
 
 
-def _process_groups(module: Any) -> Iterator[Any]:
+def _process_groups(module: Any, with_copies: bool) -> Iterator[Any]:
     """Looks only at what all ranks have in common, so that they agree on working together."""
     is_parallel = "torchrec.distributed.model_parallel.DistributedModelParallel" in lineage(module)
     if (is_parallel or is_sharded(module)) and hasattr(module, "_env"):
         yield module._env.process_group
     for child in module.children():
-        yield from _process_groups(child)
+        yield from _process_groups(child, with_copies)
     if any(hasattr(weight, "device_mesh") for weight in module._parameters.values()):
         yield dist.group.WORLD
+    if with_copies and isinstance(module, nn.parallel.DistributedDataParallel):
+        yield module.process_group

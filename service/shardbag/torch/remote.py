@@ -1,7 +1,7 @@
 """What all remote modules share: standing in for a module, and checking what answers for it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from shardbag.core.schema import Table
 from shardbag.torch.checking import check_table
 from shardbag.torch.collection import Collection
 from shardbag.torch.service import Service
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _HOOKS = (
     "_forward_hooks",
@@ -116,6 +118,11 @@ class Remote(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(table.name for table in (self.binding or self).tables)
+
+
+def uncompiled(function: F) -> F:
+    """Keeps `torch.compile` out: it would trace NumPy calls, and cannot follow a remote one."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:

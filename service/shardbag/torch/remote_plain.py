@@ -7,7 +7,7 @@ from torch import Tensor
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
 from shardbag.torch.collection import Collection
-from shardbag.torch.remote import Remote, to_numpy, to_tensor
+from shardbag.torch.remote import Remote, to_numpy, to_tensor, uncompiled
 
 
 class _RemoteTable(Remote):
@@ -27,6 +27,7 @@ class RemoteEmbedding(_RemoteTable):
         super().__init__(collection)
         self._needs_every_id = True
 
+    @uncompiled
     def forward(self, input: Tensor) -> Tensor:
         shape = (*input.shape, self.embedding_dim)
         if input.is_meta:
@@ -43,6 +44,7 @@ class RemoteEmbeddingBag(_RemoteTable):
         self.mode: str = collection.module.mode
         self.include_last_offset: bool = collection.module.include_last_offset
 
+    @uncompiled
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:

@@ -10,7 +10,7 @@ from shardbag.core.errors import Error, InvalidRequest
 from shardbag.core.schema import Schema
 from shardbag.torch.collection import Collection
 from shardbag.torch.keyed import as_kjt, require_keys, select_keys
-from shardbag.torch.remote import Remote, to_tensor
+from shardbag.torch.remote import Remote, to_tensor, uncompiled
 
 
 class Pending:
@@ -47,6 +47,7 @@ class _RemoteCollection(Remote):
         remaps = getattr(collection.module, "_return_remapped_features", None)
         self._extra = () if remaps is None else (_NoRemappedFeatures() if remaps else None,)
 
+    @uncompiled
     def start(self, features: Any) -> Pending:
         """Send the lookup and return at once, so that other layers can run meanwhile."""
         kjt = as_kjt(features)
@@ -56,6 +57,7 @@ class _RemoteCollection(Remote):
             require_keys(kjt.keys(), self._features)
         return Pending(self, lambda: self._shaped_like(kjt))
 
+    @uncompiled
     def forward(self, features: Any) -> Any:
         pending = features if isinstance(features, Pending) else self.start(features)
         if pending._module is not self:

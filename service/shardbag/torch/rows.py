@@ -45,10 +45,9 @@ class LocalRows:
 
     def add(self, table: Table, weight: Any) -> None:
         shape = (table.num_embeddings, table.embedding_dim)
-        if tuple(weight.shape) != shape:
-            raise InvalidModel(
-                f"table {table.name!r} should have shape {shape}, but has {tuple(weight.shape)}"
-            )
+        size, dtype = _size_and_dtype(weight)
+        if size != shape:
+            raise InvalidModel(f"table {table.name!r} should have shape {shape}, but has {size}")
         blocks = []
         for (row, column), tensor in _local_tensors(weight):
             if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
@@ -58,7 +57,7 @@ class LocalRows:
             if tensor.numel():
                 blocks.append(block := Block(row, column, *tensor.shape))
                 self._tensors[table.name, block] = tensor.detach()
-        self.held[table.name] = Held(weight.dtype, tuple(blocks))
+        self.held[table.name] = Held(dtype, tuple(blocks))
 
     def answer(
         self, question: tuple[str, Ids, Mapping[Block, int]], rank: int
@@ -101,6 +100,12 @@ class RowReader:
             for block, part in parts.items():
                 rows[block.span(ids), block.column : block.column + block.width] = part
         return rows
+
+
+def _size_and_dtype(weight: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    if hasattr(weight, "metadata"):  # A ShardedTensor warns when it is asked directly.
+        return tuple(weight.metadata().size), weight.metadata().tensor_properties.dtype
+    return tuple(weight.shape), weight.dtype
 
 
 def _local_tensors(weight: Any) -> list[tuple[Sequence[int], Any]]:

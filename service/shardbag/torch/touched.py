@@ -8,7 +8,7 @@ from torch import nn
 
 from shardbag.torch.collection import Collection
 from shardbag.torch.keyed import as_kjt
-from shardbag.torch.remote import to_numpy
+from shardbag.torch.remote import to_numpy, uncompiled
 from shardbag.torch.rows import Ids
 
 _FEWEST_TO_MERGE = 2**16
@@ -50,6 +50,7 @@ class Watcher:
             with_kwargs=True,
         )
 
+    @uncompiled
     def _note(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         is_evaluating = not module.training and not torch.is_grad_enabled()
         if is_evaluating or module is not self._collection.module:
