@@ -92,5 +92,5 @@ def _choose_pieces(
                 pieces = [usable[turn % len(usable)]]
         chosen[output.name] = pieces
         for piece in pieces:
-            work[piece.shard] += expected_work(output.table, piece.rows)
+            work[piece.shard] += expected_work(output.table, piece.rows, piece.start)
     return chosen
