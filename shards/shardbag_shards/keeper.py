@@ -51,6 +51,7 @@ class Keeper:
         self.directory_problem = ""
         self._leases = Leases()
         self._needed_at: dict[int, float] = {}
+        self._last_needs: set[int] = set()
         self._fallbacks = older_versions(directory, self.wanted.version)
         self._has_loaded = False
         has_choice = self.wanted.version > 1 or self.wanted.is_pinned
@@ -58,9 +59,8 @@ class Keeper:
         self._wake = asyncio.Event()
 
     def lease(self, request: StatusRequest) -> None:
-        if request.model_id in ("", self._loader.model.id):
-            self._note_needs()
-            self._leases.replace(request.caller, request.leases)
+        is_ours = request.model_id in ("", self._loader.model.id)
+        if is_ours and self._leases.replace(request.caller, request.leases):
             self._wake.set()
 
     def why_unready(self) -> str:
@@ -90,7 +90,6 @@ class Keeper:
             if (wanted, problem) != (self.wanted, self.directory_problem):
                 if problem and not self.directory_problem:
                     log.error("cannot look for new versions: %s", problem)
-                self._note_needs()
                 self.wanted, self.directory_problem = wanted, problem
                 self._wake.set()
                 self._on_change()
@@ -123,8 +122,10 @@ class Keeper:
         return {self.wanted.version, *(lease.version for lease in self._leases.active())}
 
     def _note_needs(self) -> float:
-        now = time.monotonic()
-        self._needed_at.update(dict.fromkeys(self._needs() & self.held.keys(), now))
+        """What was needed at the last look counts too: a long load may have come in between."""
+        now, needs = time.monotonic(), self._needs()
+        self._needed_at.update(dict.fromkeys((needs | self._last_needs) & self.held.keys(), now))
+        self._last_needs = needs
         return now
 
     def _snapshot(self) -> Snapshot:

@@ -15,15 +15,17 @@ class Leases:
         self.has_been_asked = False
         self._by_caller: dict[str, list[tuple[float, Lease]]] = {}
 
-    def replace(self, caller: str, leases: Iterable[Lease]) -> None:
+    def replace(self, caller: str, leases: Iterable[Lease]) -> bool:
+        """Whether this is news, and not only a renewal."""
         now = time.monotonic()
         timed = [(now + min(each.duration_ms / 1000, _LONGEST_SECONDS), each) for each in leases]
         if len(timed) > MAX_LEASES_PER_CALLER:
             raise InvalidRequest(
                 f"a caller may hold {MAX_LEASES_PER_CALLER} leases, not {len(timed)}"
             )
-        self._by_caller[caller] = timed
+        before, self._by_caller[caller] = self._by_caller.get(caller), timed
         self.has_been_asked = True
+        return before is None or [each for _, each in before] != [each for _, each in timed]
 
     def active(self) -> list[Lease]:
         now = time.monotonic()

@@ -93,7 +93,8 @@ class Overlay:
         bags, bounds = job.bags, job.offsets[:: job.bags.batch_size]
         rows = self._first_rows_of(bags.pieces).repeat(bounds[1:] - bounds[:-1])
         rows += bags.ids
-        places: NDArray[np.int32] = self._moved_by.take(rows)
+        # The ids have been checked, and this is the mode that does least for each.
+        places: NDArray[np.int32] = self._moved_by.take(rows, mode="wrap")
         # Asked after the map was read, so that an update that began meanwhile is noticed.
         if generation == self._generation:
             places += bags.ids
