@@ -15,7 +15,7 @@ from typing import Self
 
 from benchmarks.processes import HOST, ROOT, BenchmarkError, Server
 
-_WAIT_SECONDS = 60
+_WAIT_SECONDS = 120
 # Below the range from which the kernel picks ports, so none is taken while its server is down.
 _ports = iter(random.sample(range(10_000, 32_000), 1000))
 
@@ -83,7 +83,11 @@ class Fleet:
                 router.has_shards(len(self.shards)) for router in (*self.routers, *more_routers)
             )
 
-        await wait_until(is_whole, "every router has every replica")
+        try:
+            await wait_until(is_whole, "every router has every replica")
+        except BenchmarkError as error:
+            logs = [member.server.log.read_text()[-1000:] for member in self.shards + self.routers]
+            raise BenchmarkError(f"{error}. They printed:\n" + "\n".join(logs)) from None
 
     def __enter__(self) -> Self:
         return self

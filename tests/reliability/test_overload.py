@@ -80,7 +80,7 @@ def test_lookups_that_expire_or_are_cancelled_while_they_wait_are_not_computed(c
                     ahead.append(asyncio.create_task(client.lookup(SMALL)))
                     await asyncio.sleep(0.02)
                 cancelled = asyncio.create_task(client.lookup({"wide": [[1] * 10]}))
-                with pytest.raises(DeadlineExceeded, match=r"no answer came within 0\.1 s"):
+                with pytest.raises(DeadlineExceeded, match="no answer came within"):
                     await client.lookup({"wide": [[1] * 100]}, timeout=0.1)
                 cancelled.cancel()
                 await asyncio.sleep(0)

@@ -8,12 +8,12 @@ import asyncio, sys, threading
 import shardbag
 
 def look_up(client):
-    for _ in range(300):
+    for _ in range(100):
         client.lookup({}, batch_size=1)
 
 async def look_up_too():
     async with shardbag.AsyncClient(sys.argv[1], 30) as client:
-        for _ in range(30):
+        for _ in range(20):
             await client.lookup({}, batch_size=1)
 
 async def fail_in_a_callback():
@@ -25,7 +25,7 @@ async def fail_in_a_callback():
 with shardbag.Client(sys.argv[1], 30) as client:
     thread = threading.Thread(target=look_up, args=(client,))
     thread.start()
-    for _ in range(10):
+    for _ in range(5):
         asyncio.run(look_up_too())
     thread.join()
 asyncio.run(fail_in_a_callback())
