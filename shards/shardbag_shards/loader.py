@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardbag.core.errors import Error, InvalidModel, Overloaded
 from shardbag.core.model import Model
 from shardbag.core.plan import Piece
+from shardbag.core.plan_cost import held_row_bytes
 from shardbag.core.sizes import format_bytes
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
@@ -121,14 +122,19 @@ class Loader:
         return self.model
 
     def _check_memory(self, model: Model, held: Sequence[Loaded]) -> None:
-        tables, limit = model.schema.by_name, self._planning.memory
-        needed = sum(piece.rows * tables[piece.table].row_bytes for piece in self._pieces(model))
-        used = sum(copy.overlay.nbytes for copy in {each.copy for each in held})
+        limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model))
+        copies = {each.copy: each.model for each in held}.items()
+        used = sum(copy.overlay.nbytes + self._row_and_map_bytes(its)[1] for copy, its in copies)
         if limit is not None and used and used + needed > limit:
             raise DoesNotFit(
                 f"this shard holds {format_bytes(used)} and needs {format_bytes(needed)} more, "
                 f"but --memory is {format_bytes(limit)}"
             )
+
+    def _row_and_map_bytes(self, model: Model) -> tuple[int, int]:
+        pieces = [(piece.rows, model.schema.by_name[piece.table]) for piece in self._pieces(model)]
+        in_rows = sum(rows * table.row_bytes for rows, table in pieces)
+        return in_rows, sum(rows * held_row_bytes(table) for rows, table in pieces) - in_rows
 
     def _first_model(self) -> Model:
         """Refuses, before the shard listens, a directory of which no version can be planned."""
@@ -146,7 +152,14 @@ class Loader:
 
 
 def older_versions(directory: ModelDirectory, wanted: int) -> list[int]:
-    return [version for version in reversed(directory.versions()) if version < wanted]
+    """Newest first, without compactions that hold older rows than their number suggests."""
+
+    def is_behind(version: int) -> bool:
+        with suppress(InvalidModel):
+            return directory.manifest(version).is_behind
+        return False
+
+    return [v for v in reversed(directory.versions()) if v < wanted and not is_behind(v)]
 
 
 def _version_of(start: Loaded, manifest: Manifest) -> Loaded:

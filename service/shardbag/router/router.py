@@ -59,7 +59,7 @@ class Router:
         try:
             await self.server.run()
         finally:
-            await self.cluster.peers.close()
+            await self.cluster.close()
 
     def new_request_id(self) -> str:
         return f"{self._id_prefix}-{next(self._counter)}"
@@ -83,6 +83,12 @@ class Router:
         try:
             gate.check(size)  # Before any work, so that refusing stays cheap.
             request = decode()
+            if request.options.version is not None:
+                gate.enter(size)  # It may wait here, and no queue is without a bound.
+                try:
+                    await self.cluster.catch_up(request.options.version)
+                finally:
+                    gate.leave(size)
             ticket.take(gate, size + self._fanout.reply_bytes(request))
             self._metrics.decoded(time.monotonic() - started)
             pooled = await self._batcher.lookup(request, deadline)
@@ -110,6 +116,8 @@ class Router:
         if call.method == stream_pb2.METHOD_GET_MODEL:
             wanted = parse(embeddings_pb2.GetModelRequest, call.request)
             version = wanted.version if wanted.HasField("version") else None
+            if version is not None:
+                await self.cluster.catch_up(version)
             return Answer(
                 encode_model(self.model(wanted.model or None, version)).SerializeToString()
             )
