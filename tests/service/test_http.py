@@ -194,6 +194,15 @@ def test_a_router_without_shards_is_healthy_but_not_ready():
         assert alone.json("/v1/shards")["replicas"][0]["state"] == "down"
 
 
+def test_explain_never_shows_a_lost_shards_zeros_as_rows(tmp_path):
+    request = {"features": {"history": [[3, 4]]}, "allow_partial": True}
+    with Cluster(DOCUMENTED.write(tmp_path / "ctr"), 2) as broken:
+        broken.shards[1].kill()
+        assert broken.router.json("/v1/lookup", request)["missing"] == ["history"]
+        status, text = broken.router.request("/v1/explain", request)
+    assert (status, "shard 1" in text) == (503, True), text
+
+
 def test_the_page_may_load_nothing_from_elsewhere(http):
     response = http.get("/")
     assert response.headers["content-type"] == "text/html; charset=utf-8"

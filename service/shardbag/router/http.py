@@ -52,6 +52,8 @@ def add_routes(router: Router) -> None:
     async def explanation(http: Request) -> Response:
         with _named(router, http) as request_id:
             request, _, deadline = await _read_lookup(router, http, request_id)
+            # An explanation names no missing outputs, so their zeros would pass for rows.
+            request.options = request.options._replace(allow_partial=False)
             steps = await explain(router, request, deadline)
         return Json(steps, headers={"X-Request-Id": request_id})
 
