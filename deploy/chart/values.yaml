@@ -11,6 +11,8 @@ model:
   volume: {}
   # and the model directory's path within it.
   path: ""
+  # How often each shard looks for a new version. In object storage, each look costs requests.
+  pollSeconds: 2
 
 shards:
   # The shard-cpu or shard-cuda image of docker/Dockerfile, in your registry.
@@ -70,11 +72,10 @@ serviceAccountName: ""
 # Use "::" in an IPv6 cluster.
 host: 0.0.0.0
 logFormat: json
-# How long a rollout waits after each pod. Callers find pods by DNS, so keep it over the DNS TTL.
-minReadySeconds: 35
-# After SIGTERM a pod serves on for the delay, then gives open requests `seconds` to end.
+# After SIGTERM a pod serves on for the delay, then gives open requests `seconds` to end. Callers
+# find its successor by DNS, so keep the delay over the cluster's DNS TTL.
 drain:
-  delaySeconds: 5
+  delaySeconds: 35
   seconds: 20
 
 tls:

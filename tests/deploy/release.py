@@ -56,11 +56,10 @@ class Release:
         return name
 
     def upgrade(self, *values, hardware="cpu"):
-        base = CLAIM | {"minReadySeconds": 0}
         if not self.list("persistentvolumeclaims"):
             self._bind_claim()
         file = f"--values={CHART / f'values-{hardware}.yaml'}"
-        helm("upgrade", "--install", "ctr", CHART, *self._flags, file, values=(base, *values))
+        helm("upgrade", "--install", "ctr", CHART, *self._flags, file, values=(CLAIM, *values))
 
     def _bind_claim(self):
         """The scheduler places no pod before its claims are bound."""

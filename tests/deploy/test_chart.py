@@ -3,9 +3,11 @@
 import re
 
 import pytest
+import yaml
 
 from deploy.dashboards.__main__ import files
 from tests.deploy.tools import CHART, CLAIM, Failed, helm, of_kind, render
+from tests.support.documented import code_blocks
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "gpu"])
@@ -30,6 +32,17 @@ def test_it_passes_lint(hardware):
 def test_it_refuses_bad_values(values, message):
     with pytest.raises(Failed, match=message):
         render(CLAIM, values)
+
+
+def test_the_manuals_values_take_four_gpus():
+    values = yaml.safe_load(code_blocks("kubernetes.md", "yaml")[0])
+    documents = render(values, flags=[f"--values={CHART / 'values-gpu.yaml'}"])
+    gpus = [
+        each["spec"]["replicas"] * container["resources"]["limits"]["nvidia.com/gpu"]
+        for each in of_kind(documents, "StatefulSet").values()
+        for container in each["spec"]["template"]["spec"]["containers"]
+    ]
+    assert gpus == [2, 2]
 
 
 def test_it_refuses_a_name_that_would_be_too_long_for_a_statefulset():
@@ -57,12 +70,6 @@ def test_a_pod_may_finish_draining_before_it_is_killed():
     pod = of_kind(documents, "StatefulSet")["ctr-a-0"]["spec"]["template"]["spec"]
     assert {"--drain-delay-seconds=30", "--drain-seconds=90"} < set(pod["containers"][0]["args"])
     assert pod["terminationGracePeriodSeconds"] == 130
-
-
-def test_a_rollout_gives_dns_time_to_announce_each_pod():
-    documents = render(CLAIM, {"minReadySeconds": 70})
-    workloads = of_kind(documents, "StatefulSet") | of_kind(documents, "Deployment")
-    assert [each["spec"]["minReadySeconds"] for each in workloads.values()] == [70] * 3
 
 
 def admitted(**policy):

@@ -13,6 +13,7 @@ from tests.deploy.credentials import TOKEN, Credentials
 from tests.deploy.local_pods import LocalPods
 from tests.deploy.s3 import aws_variables, seaweedfs
 from tests.deploy.tools import CHART, CLAIM, render
+from tests.support.cluster import wait_until
 from tests.support.models import mixed_model
 
 MODEL = mixed_model()
@@ -90,3 +91,31 @@ def test_a_model_in_object_storage_is_served(tmp_path, tmp_path_factory, monkeyp
             with shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client:
                 MODEL.check(client.lookup(*REQUEST), *REQUEST)
             assert list((pods.pods["ctr-a-0-0"].folder / "cache").iterdir())
+
+
+def test_a_router_moves_to_the_other_group_when_its_own_stops(tmp_path):
+    MODEL.write(tmp_path / "ctr")
+    groups = [{"name": "a", "count": 1}, {"name": "b", "count": 2}]
+    values = {
+        "shards": {"replicas": 1, "groups": groups},
+        "router": {"replicas": 1},
+        "drain": {"delaySeconds": 0},
+    }
+    with (
+        LocalPods(render(CLAIM, values), tmp_path, claims={"models": tmp_path}).started() as pods,
+        shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client,
+    ):
+
+        def states():
+            return sorted(replica["state"] for replica in client.status()["replicas"])
+
+        # They start together, so the router may have found either group complete first.
+        count = client.status()["num_shards"]
+        both = ["serving"] * count + ["standby"] * (3 - count)
+        wait_until(lambda: states() == both, "the router has both groups")
+        for pod in pods.pods.values():
+            if pod.labels.get("shardbag/group") == "ab"[count - 1]:
+                pod.process.terminate()
+                assert pod.process.wait(60) == 0
+        MODEL.check(client.lookup(*REQUEST), *REQUEST)
+        assert client.status()["num_shards"] == 3 - count

@@ -10,9 +10,8 @@ spec:
   {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
-  minReadySeconds: {{ int .Values.minReadySeconds }}
   # A new router is not ready before every slot is.
-  progressDeadlineSeconds: {{ add .Values.shards.startupSeconds .Values.minReadySeconds 600 }}
+  progressDeadlineSeconds: {{ add .Values.shards.startupSeconds 600 }}
   selector:
     matchLabels: {{- include "shardbag.routerSelector" . | nindent 6 }}
   template:

@@ -22,7 +22,6 @@ spec:
   # Parallel would replace a slot's last ready replica while another one is down.
   podManagementPolicy: OrderedReady
   updateStrategy: {type: RollingUpdate}
-  minReadySeconds: {{ int $.Values.minReadySeconds }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -58,6 +57,7 @@ spec:
             {{- range include "shardbag.planArgs" $group | splitList " " }}
             - {{ include "shardbag.literal" . }}
             {{- end }}
+            - --poll-seconds={{ $model.pollSeconds }}
             - --device={{ $shards.device }}
             - --kernel={{ $shards.kernel }}
             {{- include "shardbag.args" $ | nindent 12 }}
