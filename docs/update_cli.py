@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
-from shardbag.cli.main import app
+from shardbag.cli.app import app
 from shardbag.core.sizes import format_bytes
 
 PAGE = Path(__file__).with_name("cli.md")

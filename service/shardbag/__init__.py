@@ -1,20 +1,24 @@
 """Serves the embedding tables of TorchRec models from many processes and machines."""
 
-from shardbag.client.async_client import AsyncClient
-from shardbag.client.sync_client import Client
-from shardbag.core.batch import JaggedBatch
-from shardbag.core.errors import (
-    DeadlineExceeded,
-    Error,
-    InvalidRequest,
-    NotFound,
-    Overloaded,
-    Unauthenticated,
-    Unavailable,
-)
-from shardbag.core.pooled import Pooled
-from shardbag.store.updates import publish_update
-from shardbag.wire.security import Tls
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardbag.client.async_client import AsyncClient
+    from shardbag.client.sync_client import Client
+    from shardbag.core.batch import JaggedBatch
+    from shardbag.core.errors import (
+        DeadlineExceeded,
+        Error,
+        InvalidRequest,
+        NotFound,
+        Overloaded,
+        Unauthenticated,
+        Unavailable,
+    )
+    from shardbag.core.pooled import Pooled
+    from shardbag.store.updates import publish_update
+    from shardbag.wire.security import Tls
 
 __all__ = [
     "AsyncClient",
@@ -31,3 +35,25 @@ __all__ = [
     "Unavailable",
     "publish_update",
 ]
+
+# Everything else is an error class.
+_MODULES = {
+    "AsyncClient": "client.async_client",
+    "Client": "client.sync_client",
+    "JaggedBatch": "core.batch",
+    "Pooled": "core.pooled",
+    "Tls": "wire.security",
+    "publish_update": "store.updates",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that a trainer that only publishes does not load gRPC."""
+    if name not in __all__:
+        raise AttributeError(f"module 'shardbag' has no attribute {name!r}")
+    module = import_module(f"shardbag.{_MODULES.get(name, 'core.errors')}")
+    return globals().setdefault(name, getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

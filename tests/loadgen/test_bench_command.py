@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from shardbag.cli.main import app
+from shardbag.cli.app import app
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema, Table

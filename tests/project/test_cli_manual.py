@@ -4,7 +4,7 @@ import runpy
 
 import typer
 
-from shardbag.cli.main import app
+from shardbag.cli.app import app
 from tests.support.cluster import ROOT
 
 

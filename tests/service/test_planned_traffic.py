@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from shardbag import Client, JaggedBatch
 from shardbag.checkpoints.sample import read_sample
-from shardbag.cli.main import app
+from shardbag.cli.app import app
 from shardbag.core.schema import Table
 from shardbag.core.traffic import with_traffic
 from tests.support.cluster import ROOT, Cluster

@@ -6,7 +6,7 @@ import sys
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "shardbag_shards.kernels.fbgemm", "shardbag_shards.shard", "shardbag.cli.main"]
+    ["pytest", "shardbag_shards.kernels.fbgemm", "shardbag_shards.shard", "shardbag.cli.app"]
 )
 
 

@@ -6,8 +6,6 @@ from typing import Annotated
 import typer
 
 from shardbag.cli.import_ import TrustOption
-from shardbag.cli.show_model import print_tables as print_tables
-from shardbag.cli.show_model import printable as printable
 from shardbag.cli.show_model import show_model
 from shardbag.core.errors import InvalidModel
 from shardbag.store.directory import ModelDirectory

@@ -60,7 +60,6 @@ def serve_command(
         option("requests", "For a checkpoint: real requests, to plan for their traffic."),
     ] = None,
     trust_pickle: TrustOption = False,
-    parent_fd: Annotated[int | None, option("parent-fd", "Set by `demo`.", hidden=True)] = None,
 ) -> None:
     """Serve a model from this machine: a router, and its shards on free ports."""
     from shardbag.checkpoints.formats import is_checkpoint
@@ -104,8 +103,8 @@ def serve_command(
             for index in range(shards):
                 command = [*arguments, f"--index={index}", "--", model]
                 router.server.spawn(keep_running(f"shard {index}", command, partial(found, index)))
-            if parent_fd is not None:
-                router.server.spawn(Parent(parent_fd).attend(router.server))
+            if parent := Parent.find():
+                router.server.spawn(parent.attend(router.server))
             router.server.spawn(_announce(router, settings.security.tls is not None))
             await router.run()
 

@@ -8,7 +8,6 @@ from shardbag.cli.options import option
 from shardbag.cli.running import run_server
 from shardbag.cli.server_options import HttpPort, Port, ServerOptions
 from shardbag.cli.shard_options import ShardOptions
-from shardbag.core.errors import Error
 from shardbag.process.children import Parent
 from shardbag.wire.addresses import Address
 
@@ -34,10 +33,8 @@ def shard_command(
             metavar="HOST:PORT",
         ),
     ] = None,
-    parent_fd: Annotated[int | None, option("parent-fd", "Set by `serve`.", hidden=True)] = None,
 ) -> None:
     """Run one shard. Processes with the same --index are replicas of each other."""
-    parent = None if parent_fd is None else Parent(parent_fd)
 
     async def main() -> None:
         from shardbag.store.directory import ModelDirectory
@@ -52,14 +49,8 @@ def shard_command(
             server.settings(port, http_port),
             str(Address.parse(advertise)) if advertise else "",
         )
-        if parent is not None:
+        if parent := Parent.find():
             shard.server.spawn(parent.attend(shard.server))
         await shard.run()
 
-    try:
-        run_server(f"shard {index}", server, main)
-    except Error as error:
-        if parent is None:
-            raise
-        parent.tell(error=str(error))  # It prints one error, however many shards have it.
-        raise typer.Exit(1) from None
+    run_server(f"shard {index}", server, main)

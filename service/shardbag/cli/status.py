@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shardbag.cli.inspect import printable
 from shardbag.cli.options import Address, Connection
+from shardbag.cli.show_model import printable
 from shardbag.client.sync_client import Client
 from shardbag.core.errors import Unavailable
 from shardbag.core.sizes import format_bytes

@@ -24,13 +24,20 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 5
+_PARENT_VARIABLE = "SHARDBAG_PARENT_FD"
 
 
 class Parent:
     """The child's end."""
 
     def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+
+    @classmethod
+    def find(cls) -> "Parent | None":
+        """The process that started this one with `keep_running`, if one did."""
+        descriptor = os.environ.get(_PARENT_VARIABLE)
+        return None if descriptor is None else cls(int(descriptor))
 
     def tell(self, **news: object) -> None:
         with suppress(OSError):
@@ -69,7 +76,7 @@ async def _run_once(
             [sys.executable, "-P", "-m", "shardbag", *arguments],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=_environment() | {"SHARDBAG_PARENT_FD": str(theirs.fileno())},
+            env=_environment() | {_PARENT_VARIABLE: str(theirs.fileno())},
             # Ctrl-C must reach the router alone, which needs its shards while it drains.
             start_new_session=True,
         )
