@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/shardbag demo
 
 test: .venv/.installed-dev .venv/protoc/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ def main() -> None:
     for name, default, text in (
         ("--fault-seconds", 90, "after this, no further fault starts, however few the requests"),
         ("--outage-seconds", 30, "with no replica of a shard"),
-        ("--overload-seconds", 5, "of each case"),
+        ("--overload-seconds", 10, "of each case"),
         ("--deadline", 0.5, "seconds for each request in the overload"),
     ):
         flags.add_argument(name, type=positive(float), default=default, help=text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 import grpc
 import numpy as np
@@ -180,3 +181,21 @@ def test_a_caller_that_stops_reading_is_not_read_either(cluster):
         time.sleep(0.5)
         assert counted() < before + 5000
     wait_empty(cluster)
+
+
+def test_once_lookups_expire_a_client_sends_fewer_and_then_recovers(cluster):
+    async def outcomes(client, count):
+        calls = (client.lookup(SMALL) for _ in range(count))
+        return Counter(type(each) for each in await asyncio.gather(*calls, return_exceptions=True))
+
+    async def main():
+        async with AsyncClient(cluster.address, timeout=1) as client:
+            await client.lookup(SMALL, timeout=30)
+            with frozen(cluster.router):
+                assert await outcomes(client, 100) == {DeadlineExceeded: 100}
+            second = await outcomes(client, 100)
+            assert (second[Overloaded], second.total()) == (84, 100)
+            await asyncio.sleep(1.1)
+            assert Overloaded not in await outcomes(client, 100)
+
+    uvloop.run(main())

@@ -130,7 +130,8 @@ def test_a_refusal_is_retried_elsewhere_and_a_bad_request_is_not():
     uvloop.run(main())
 
 
-def test_the_less_loaded_replica_is_preferred():
+def test_the_less_loaded_replica_is_preferred(monkeypatch):
+    monkeypatch.setattr(RetryBudget, "hedge_delay", lambda *_: 60)  # Hedges would move the load.
     held = []
 
     async def hold(call):
@@ -139,13 +140,11 @@ def test_the_less_loaded_replica_is_preferred():
 
     async def main():
         async with replicas(hold, echo) as (call, _):
-            # Hedges rescue the first calls. Once the budget is spent, the rest stay as load.
             waiting = [asyncio.create_task(call(b"burst")) for _ in range(100)]
-            await until(lambda: sum(task.done() for task in waiting) >= 70)
+            await until(lambda: sum(task.done() for task in waiting) == len(held) == 50)
             for _ in range(10):
                 assert await call(b"later") == b"later"
-            assert held.count(b"burst") >= 50
-            assert held.count(b"later") <= 1  # Taking turns would give it five.
+            assert held == [b"burst"] * 50  # Taking turns would give it five more.
             for task in waiting:
                 task.cancel()
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
+from shardbag.client.throttle import Throttle
 from shardbag.core.errors import DeadlineExceeded, Error, InvalidRequest
 from shardbag.core.features import BagsByFeature, Features, make_options, make_request
-from shardbag.core.gate import DEFAULT_MAX_BYTES, Gate
 from shardbag.core.model import Model
 from shardbag.core.numbers import as_timeout
 from shardbag.core.pooled import Pooled
@@ -59,7 +59,7 @@ class AsyncClient:
         self._timeout = as_timeout(timeout)
         self._is_direct = direct
         self._options = make_options(model, None, None, dtype, False)
-        self._gate = Gate("the client", max_pending, DEFAULT_MAX_BYTES)
+        self._throttle = Throttle(max_pending, self._timeout)
         self._id_prefix, self._counter = secrets.token_hex(4), itertools.count(1)
         self._session: _Session | None = None
         self._is_closed = False
@@ -99,12 +99,16 @@ class AsyncClient:
             request = make_request(
                 features, weights, batch_size, options, request_id, inverse_indices
             )
-            batcher = self._connected().batcher
-            self._gate.enter(size := 8 * request.num_ids)
+            batcher, throttle, started = self._connected().batcher, self._throttle, time.monotonic()
+            throttle.enter(size := 8 * request.num_ids)
             try:
-                pooled = await batcher.lookup(request, time.monotonic() + seconds)
+                pooled = await batcher.lookup(request, started + seconds)
+            except DeadlineExceeded:
+                throttle.expired(seconds)
+                raise
             finally:
-                self._gate.leave(size)
+                throttle.leave(size)
+            throttle.answered(started)
             if request.inverse is not None:
                 expand(pooled, request.inverse, request.batch_size)
             return pooled

@@ -34,7 +34,7 @@ class _Waiter:
             self.answer.set_exception(outcome)
 
     def expire(self, seconds: float) -> None:
-        self.settle(DeadlineExceeded(f"no answer came within {max(seconds, 0):.3g} s"))
+        self.settle(DeadlineExceeded(f"no answer came within {max(seconds, 0):.2g} s"))
 
 
 class _Flight:

@@ -88,6 +88,28 @@ class Cluster:
             self._ask_again()
             await self.wait_until(is_settled, _CATCH_UP_SECONDS)
 
+    def slots_catching_up(self, view: View) -> set[int]:
+        """Slots with a working replica of this plan, which loads this version once it is leased."""
+        model, slots = view.model, set()
+        for connection, answer in self._answers.items():
+            status = answer.status
+            is_working = connection.ended is None and not connection.is_stalled
+            has_plan = any(plan_id == model.plan.id for _, plan_id in answer.ready)
+            has_failed = any(v.version == model.version and v.problem for v in status.versions)
+            if is_working and has_plan and status.model_id == model.id and not has_failed:
+                slots.add(status.slot)
+        return slots
+
+    async def wait_for_slots(self, view: View, slots: set[int]) -> None:
+        """Until they hold this version, or another version is served in its place."""
+        current = self.current
+
+        def is_settled() -> bool:
+            held = all(any(each.ended is None for each in view.slots[slot]) for slot in slots)
+            return held or self.current is not current or not slots <= self.slots_catching_up(view)
+
+        await self.wait_until(is_settled, _CATCH_UP_SECONDS)
+
     async def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
         """For news from the shards to make something true, but no longer than this."""
         with suppress(TimeoutError):

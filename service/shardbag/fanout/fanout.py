@@ -38,6 +38,13 @@ class _SlotLost(Exception):
         self.slot, self.why = slot, why
 
 
+class _SlotsBehind(Exception):
+    """The replicas that had this version are gone, but others are about to have it."""
+
+    def __init__(self, slots: set[int]) -> None:
+        self.slots = slots
+
+
 class Fanout:
     def __init__(self, cluster: Cluster, limits: Limits, observer: Observer | None = None) -> None:
         self._cluster, self.limits = cluster, limits
@@ -59,18 +66,27 @@ class Fanout:
             return _dense_before_any_model(request)
         lost: dict[int, Unavailable] = {}
         view = self._cluster.view_for(request.options)
+        is_patient = True
         while True:
             try:
-                return await self._attempt(view, lost, request, deadline)
+                return await self._attempt(view, lost, request, deadline, is_patient)
             except _SlotLost as loss:
                 lost[loss.slot] = loss.why
+            except _SlotsBehind as behind:
+                await self._cluster.wait_for_slots(view, behind.slots)
+                lost, is_patient = {}, False
             # Another shard may hold a copy of the tables, or another plan may have taken over.
             # The whole lookup starts again, so that its answer comes from a single version.
             if (newer := self._cluster.view_for(request.options)) is not view:
                 view, lost = newer, {}
 
     async def _attempt(
-        self, view: View, lost: dict[int, Unavailable], request: Request, deadline: float
+        self,
+        view: View,
+        lost: dict[int, Unavailable],
+        request: Request,
+        deadline: float,
+        is_patient: bool,
     ) -> Pooled:
         started = time.monotonic()
         if started >= deadline:
@@ -86,6 +102,9 @@ class Fanout:
             prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
         if len(live) < len(view.slots):
+            needed = {item.leg.shard for item in work} - live
+            if is_patient and needed and needed <= self._cluster.slots_catching_up(view):
+                raise _SlotsBehind(needed)
             missing = self._missing(view, route, request, work, live, lost)
             work = [item for item in work if item.leg.shard in live]
         sent = time.monotonic()
