@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.jagged import Integers, are_lengths_of, offsets_of, take_runs
+from shardbag.core.jagged import Integers, are_lengths_of, offsets_of
 from shardbag.core.numbers import as_count, as_integers, as_weights
 from shardbag.core.schema import first_repeated
 from shardbag.core.variable import InverseIndices, as_inverse_indices
@@ -167,17 +167,23 @@ class JaggedBatch:
         """The lengths of the key at this position, in a batch that is not variable."""
         return self.lengths[key * self.batch_size : (key + 1) * self.batch_size]
 
-    def _take(self, keys: Integers) -> Self:
-        """A copy of the keys at these positions, which have the same number of bags."""
-        bags, ids = self._first_bags(), self._key_bounds()
-        sizes, runs = np.diff(bags)[keys], (ids[keys], np.diff(ids)[keys])
-        return self._unchecked(
-            tuple([self.keys[key] for key in keys.tolist()]),
-            take_runs(self.values, *runs),
-            take_runs(self.lengths, bags[keys], sizes),
-            None if self.weights is None else take_runs(self.weights, *runs),
-            int(sizes[0]),
-        )
+    def _take(self, *groups: list[int]) -> list[Self]:
+        """A copy of each group of keys, given by position. A group's keys have as many bags."""
+        bags, ids = self._first_bags().tolist(), self._key_bounds().tolist()
+
+        def join(array: NDArray[Any], bounds: list[int], keys: list[int]) -> NDArray[Any]:
+            return np.concatenate([array[bounds[key] : bounds[key + 1]] for key in keys])
+
+        return [
+            self._unchecked(
+                tuple([self.keys[key] for key in keys]),
+                join(self.values, ids, keys),
+                join(self.lengths, bags, keys),
+                None if self.weights is None else join(self.weights, ids, keys),
+                bags[keys[0] + 1] - bags[keys[0]],
+            )
+            for keys in groups
+        ]
 
     def _keep(self, positions: Integers) -> Self:
         """A copy with only the ids at these rising positions in `values`."""
@@ -192,7 +198,7 @@ class JaggedBatch:
         if len(distinct := dict.fromkeys(sizes)) == 1:
             return [self._unchecked(self.keys, self.values, self.lengths, self.weights, sizes[0])]
         self._check()
-        return [self._take(np.flatnonzero(np.equal(sizes, size))) for size in distinct]
+        return self._take(*([k for k, n in enumerate(sizes) if n == size] for size in distinct))
 
     def __repr__(self) -> str:
         return (

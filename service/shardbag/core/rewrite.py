@@ -18,7 +18,7 @@ class Rewrite:
 
     def __init__(self, policy: IdPolicy, outputs: list[Selected]) -> None:
         self.part, self.policy, self.outputs = outputs[0].part, policy, outputs
-        self._keys = np.array([output.key for output in outputs])
+        self._keys = [output.key for output in outputs]
         self._num_rows = np.array([output.table.num_embeddings for output in outputs])
         weights = [output.position_weights for output in outputs]
         self._longest = np.array(list(map(len, weights)))
@@ -27,7 +27,7 @@ class Rewrite:
 
     def apply(self, source: JaggedBatch) -> tuple[JaggedBatch, NDArray[np.int64]]:
         """The new part, and how many ids each of its keys lost by being skipped."""
-        batch = source._take(self._keys)
+        (batch,) = source._take(self._keys)
         given = counts = _ids_per_key(batch)
         batch.values = rows_of(self.policy, batch.values, self._num_rows.repeat(counts))
         if self.policy == "skip":

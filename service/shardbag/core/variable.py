@@ -17,33 +17,40 @@ InverseIndices = dict[str, Integers]
 
 def as_inverse_indices(given: Any, bags_per_key: Mapping[str, int]) -> InverseIndices:
     """A checked copy of a mapping from keys, or of one row for each key."""
-    if not isinstance(given, Mapping):
-        has_rows = isinstance(given, list | tuple) or getattr(given, "ndim", None) == 2
-        rows = list(given) if has_rows else []
-        if len(rows) != len(bags_per_key):
-            raise InvalidRequest(
-                f"inverse_indices must map features to indices, or have {len(bags_per_key)} rows"
-            )
-        given = dict(zip(bags_per_key, rows, strict=True))
-    if not given:
-        return {}
-    rows = [as_integers(row, f"the inverse indices of {key!r}") for key, row in given.items()]
-    for key, row in zip(given, rows, strict=True):
+    keys = list(given if isinstance(given, Mapping) else bags_per_key)
+    for key in keys:
         if key not in bags_per_key:
             raise InvalidRequest(f"there are inverse indices for feature {key!r}, but no ids")
+    indices = _as_matrix(list(given.values()) if isinstance(given, Mapping) else given, keys)
+    limits = np.array([bags_per_key[key] for key in keys], np.uint64)
+    if indices.size and (as_unsigned(indices).max(axis=1) >= limits).any():
+        position, sample = np.argwhere(as_unsigned(indices) >= limits[:, None])[0]
+        raise InvalidRequest(
+            f"feature {keys[position]!r}: inverse index {indices[position, sample]} "
+            f"(sample {sample}) is outside its {limits[position]} bags"
+        )
+    return dict(zip(keys, indices, strict=True))
+
+
+def _as_matrix(given: Any, keys: list[str]) -> Integers:
+    is_array = getattr(given, "ndim", None) == 2
+    if not (is_array or isinstance(given, list | tuple)) or len(given) != len(keys):
+        raise InvalidRequest(
+            f"inverse_indices must map features to indices, or have {len(keys)} rows"
+        )
+    if is_array:
+        flat = as_integers(given.reshape(-1), "inverse_indices")
+        return flat.astype(np.int64).reshape(tuple(given.shape))
+    rows = [
+        as_integers(row, f"the inverse indices of {key!r}")
+        for key, row in zip(keys, given, strict=True)
+    ]
+    for key, row in zip(keys, rows, strict=True):
         if len(row) != len(rows[0]):
             raise InvalidRequest(
                 f"feature {key!r} has {len(row)} inverse indices, but another has {len(rows[0])}"
             )
-    indices = np.array(rows, np.int64)
-    limits = np.array([bags_per_key[key] for key in given], np.uint64)
-    if (outside := as_unsigned(indices) >= limits[:, None]).any():
-        position, sample = np.argwhere(outside)[0]
-        raise InvalidRequest(
-            f"feature {list(given)[position]!r}: inverse index {indices[position, sample]} "
-            f"(sample {sample}) is outside its {limits[position]} bags"
-        )
-    return dict(zip(given, indices, strict=True))
+    return np.array(rows, np.int64)
 
 
 def expand(pooled: Pooled, inverse: InverseIndices, batch_size: int) -> None:

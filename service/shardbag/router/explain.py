@@ -3,8 +3,6 @@
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.gate import Ticket
 from shardbag.core.json_lookup import check_finite
@@ -59,7 +57,7 @@ async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:
 def _bags(
     request: Request, output: Selected, pieces: list[Piece], vectors: Floats
 ) -> list[list[dict[str, Any]]]:
-    batch, table = request.parts[output.part]._take(np.array([output.key])), output.table
+    (batch,), table = request.parts[output.part]._take([output.key]), output.table
     rows = rows_of(table.ids, batch.values, table.num_embeddings).tolist()
     kept_vectors, bags = iter(vectors.tolist()), []
     for start, stop in pairwise(batch.offsets.tolist()):
