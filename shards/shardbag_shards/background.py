@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from shardbag.store.blocks import is_gentle
+
 T = TypeVar("T")
 
 # Not the lowest: a thread that gets no time at all might be holding the GIL.
@@ -29,6 +31,7 @@ def in_background(work: Callable[[], T]) -> T:
 
 def _lower_priority() -> None:
     """Only on Linux does a thread have a priority of its own. Its children inherit it."""
+    is_gentle.set(True)
     if sys.platform == "linux":
         with suppress(OSError):
             thread = threading.get_native_id()

@@ -1,14 +1,21 @@
 """The checksummed blocks of a data file: which ones hold what, and whether they are intact."""
 
+import os
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from shardbag.core.errors import InvalidModel
 from shardbag.store.manifest import Manifest
 
 _THREADS = 8
+_REST_PER_SECOND = 5
+
+is_gentle = ContextVar("is_gentle", default=False)
+"""Set while lookups are being served: a low priority alone does not spare them on busy cores."""
 
 
 class Block(NamedTuple):
@@ -49,9 +56,18 @@ def blocks_of(
 
 def for_each(blocks: Iterable[Block], work: Callable[[Block], None]) -> None:
     """On several threads, as checksums and downloads release the GIL. Ends at the first error."""
-    pool = ThreadPoolExecutor(_THREADS)
+
+    def work_and_rest(block: Block) -> None:
+        started = time.thread_time()
+        work(block)
+        time.sleep(_REST_PER_SECOND * (time.thread_time() - started))
+
+    gentle = is_gentle.get()
+    pool = ThreadPoolExecutor(
+        min(_THREADS, (os.cpu_count() or 1) // 2 or 1) if gentle else _THREADS
+    )
     try:
-        list(pool.map(work, blocks))
+        list(pool.map(work_and_rest if gentle else work, blocks))
     finally:
         pool.shutdown(cancel_futures=True)
 
