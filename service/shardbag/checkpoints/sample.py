@@ -99,7 +99,7 @@ def _load_torch(path: Path) -> Any:
     try:
         import torch
     except ImportError:
-        raise InvalidRequest("reading it needs torch: pip install 'shardbag[cpu]'") from None
+        raise InvalidRequest("reading it needs torch; install the cpu extra") from None
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             return torch.load(file, "cpu", weights_only=True)

@@ -27,7 +27,7 @@ def read_torch(path: Path, trust_pickle: bool) -> RankFile:
         from shardbag.checkpoints.trusted import as_state_dict
     except ImportError as error:
         raise InvalidModel(
-            f"loading the objects in {path} needs torch ({error}); install 'shardbag[cpu]'"
+            f"loading the objects in {path} needs torch ({error}); install the cpu extra"
         ) from error
     return _read(as_state_dict(path))
 

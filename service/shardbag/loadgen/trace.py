@@ -129,7 +129,7 @@ def _load(path: Path) -> Any:
     try:
         import torch
     except ImportError:
-        raise InvalidRequest("replaying a trace needs torch: pip install 'shardbag[cpu]'") from None
+        raise InvalidRequest("replaying a trace needs torch; install the cpu extra") from None
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -70,5 +70,5 @@ def open_files(path: str | Path, cache_dir: str | Path | None) -> Files:
     try:
         from shardbag.store.bucket_files import BucketFiles
     except ImportError as error:
-        raise InvalidModel(f"{path} needs `pip install 'shardbag[s3]'`: {error}") from None
+        raise InvalidModel(f"{path} needs the s3 extra (`pip install '.[s3]'`): {error}") from None
     return BucketFiles(str(path), cache_dir)
