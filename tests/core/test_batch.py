@@ -1,3 +1,5 @@
+import enum
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,11 @@ from torchrec import KeyedJaggedTensor
 
 from shardbag import InvalidRequest, JaggedBatch
 from shardbag.core.combine import combine
-from shardbag.core.features import make_request
+from shardbag.core.features import make_options, make_request
 from shardbag.core.jagged import first_outside, offsets_of
-from shardbag.core.request import Options
+from shardbag.core.request import Limits, Options
+from shardbag.v1.embeddings_pb2 import LookupRequest
+from shardbag.wire.lookups import decode_request
 
 
 def request_of(features, weights=None, batch_size=None):
@@ -177,3 +181,40 @@ def test_the_first_id_outside_its_limit_is_found(dtype):
         pairs = zip(ids.tolist(), limits.repeat(counts).tolist(), strict=True)
         outside = [at for at, (value, limit) in enumerate(pairs) if not 0 <= value < limit]
         assert first_outside(ids, offsets_of(counts), limits) == next(iter(outside), None)
+
+
+def test_an_enum_member_is_its_value_and_leaves_the_plain_name_alone():
+    feature = enum.Enum("Feature", {"USER": "enum_user"}, type=str)
+    for key in (feature.USER, "enum_user"):
+        (name,) = JaggedBatch([key], [1], [1]).keys
+        assert (name, type(name)) == ("enum_user", str)
+
+
+def test_masked_padding_is_never_looked_up():
+    padded = np.ma.masked_equal([[3, 0]], 0)
+    with pytest.raises(InvalidRequest, match="feature 'a' must not have masked items"):
+        request_of({"a": padded})
+    with pytest.raises(InvalidRequest, match="weights must not have masked items"):
+        JaggedBatch(["a"], [1, 2], [2], weights=padded[0])
+    assert request_of({"a": np.ma.array([[3, 0]])}).parts[0].values.tolist() == [3, 0]
+
+
+def test_a_matrix_that_is_not_dense_is_refused():
+    sparse = torch.tensor([[1, 0]]).to_sparse()
+    with pytest.raises(InvalidRequest, match="feature 'a' must be lists or a dense array"):
+        request_of({"a": sparse})
+    with pytest.raises(InvalidRequest, match="inverse_indices must be lists or a dense array"):
+        JaggedBatch(["a"], [1, 2], [1, 1], inverse_indices=sparse)
+
+
+def test_a_repeated_table_name_is_kept_once():
+    names = ["b", "a"] * 1000
+    data = LookupRequest(tables={"names": names}).SerializeToString()
+    assert decode_request(data, Limits(), ()).options.tables == ("b", "a")
+    assert make_options(None, None, names, "fp32", False).tables == ("b", "a")
+
+
+def test_surplus_batch_sizes_are_counted_before_they_are_read():
+    tensor = {"keys": ["a"], "batch_size_per_key": [0] * 1000}
+    with pytest.raises(InvalidRequest, match="a count for each of 1 keys, not 1000"):
+        decode_request(LookupRequest(features=[tensor]).SerializeToString(), Limits(), ())

@@ -171,3 +171,10 @@ def test_explain_shows_each_kind_of_id(cluster, client):
         [3] * 16,
         None,
     )
+
+
+def test_explain_counts_a_bag_once_for_each_sample_that_shows_it(cluster):
+    body = {"features": {"skip": [[1] * 100]}, "inverse_indices": {"skip": [0] * 100}}
+    status, text = cluster.router.request("/v1/explain", body)
+    assert status == 400
+    assert "2048 bags and ids at most, not 10100" in text

@@ -225,7 +225,8 @@ def _distinct_names(keys: tuple[Any, ...]) -> tuple[str, ...]:
 def _remembered(keys: tuple[str, ...]) -> tuple[str, ...]:
     if (twice := first_repeated(keys)) is not None:
         raise InvalidRequest(f"feature {twice!r} is given twice")
-    return tuple(map(str, keys))
+    # Not `str`, which renames an Enum's member: the equal plain name would get that verdict too.
+    return tuple(map(str.__str__, keys))
 
 
 def _as_lengths(lengths: ArrayLike | None, offsets: ArrayLike | None) -> Integers:

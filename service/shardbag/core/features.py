@@ -8,7 +8,7 @@ import numpy as np
 
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.numbers import as_count, as_integers, as_weights
+from shardbag.core.numbers import as_count, as_integers, as_weights, flat_rows
 from shardbag.core.request import Options, ReplyDtype, Request
 
 
@@ -84,7 +84,7 @@ def make_options(model: Any, version: Any, tables: Any, dtype: Any, allow_partia
     return Options(
         model or None,
         None if version is None else as_count(version, "version"),
-        None if tables is None else tuple(tables),
+        None if tables is None else tuple(dict.fromkeys(tables)),
         dtype,
         allow_partial,
     )
@@ -165,7 +165,8 @@ def _join(
 def _flatten(bags: Any, what: str) -> tuple[list[int], Any]:
     """The length of each bag, and all their items."""
     if getattr(bags, "ndim", 0) == 2:
-        return [bags.shape[1]] * bags.shape[0], bags.reshape(-1)
+        flat = flat_rows(bags, what)
+        return [bags.shape[1]] * bags.shape[0], flat
     if not _is_list(bags):
         raise InvalidRequest(
             f"{what} must be one list for each sample, like [[1, 2], []], not {bags!r:.80}"

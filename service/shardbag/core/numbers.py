@@ -58,7 +58,22 @@ def as_weights(given: Any, what: str) -> NDArray[np.float32]:
         return array.astype(np.float32)
 
 
+def flat_rows(matrix: Any, what: str) -> Any:
+    """A 2-D array or tensor, row after row."""
+    try:
+        return matrix.reshape(-1)
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise InvalidRequest(
+            f"{what} must be lists or a dense array, but this {type(matrix).__name__} is neither"
+        ) from None
+
+
 def _as_vector(given: Any, what: str) -> NDArray[Any]:
+    if type(given) is np.ndarray and given.ndim == 1:
+        return given
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        # NumPy would drop the mask, and padding would be looked up as ids.
+        raise InvalidRequest(f"{what} must not have masked items; leave them out instead")
     try:
         if hasattr(given, "detach"):  # a torch tensor, on any device
             given = given.detach().cpu()

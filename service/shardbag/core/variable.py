@@ -8,7 +8,7 @@ import numpy as np
 
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.jagged import Integers, as_unsigned
-from shardbag.core.numbers import as_integers
+from shardbag.core.numbers import as_integers, flat_rows
 from shardbag.core.pooled import Pooled
 
 InverseIndices = dict[str, Integers]
@@ -39,7 +39,7 @@ def _as_matrix(given: Any, keys: list[str]) -> Integers:
             f"inverse_indices must map features to indices, or have {len(keys)} rows"
         )
     if is_array:
-        flat = as_integers(given.reshape(-1), "inverse_indices")
+        flat = as_integers(flat_rows(given, "inverse_indices"), "inverse_indices")
         return flat.astype(np.int64).reshape(tuple(given.shape))
     rows = [
         as_integers(row, f"the inverse indices of {key!r}")

@@ -1,5 +1,6 @@
 """A lookup step by step: id, row, shard, vector, result."""
 
+from collections import Counter
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,9 @@ MAX_VALUES = 2**20
 
 async def explain(router: Router, request: Request, deadline: float) -> dict[str, Any]:
     """The results are those of a real lookup, and the vectors come from the same version."""
-    if (count := request.num_keys * request.largest_batch + request.num_ids) > MAX_BAGS_AND_IDS:
+    router.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
+    shown = _ids_shown(request)
+    if (count := request.num_keys * request.largest_batch + shown.total()) > MAX_BAGS_AND_IDS:
         raise InvalidRequest(f"explain takes {MAX_BAGS_AND_IDS} bags and ids at most, not {count}")
     pooled = await _look_up(router, request, deadline)
     check_finite(pooled.values)
@@ -28,11 +31,13 @@ async def explain(router: Router, request: Request, deadline: float) -> dict[str
     options = request.options._replace(version=pooled.version, dtype="fp32", unpooled=True)
     unpooled = Request(request.parts, request.batch_size, options, (), request.is_variable)
     view = router.cluster.view_for(options)
-    if (count := view.route(unpooled.signature()).reply_bytes(unpooled) // 4) > MAX_VALUES:
+    route = view.route(request.signature())
+    count = sum(shown[output.feature] * output.table.embedding_dim for output in route.outputs)
+    if count > MAX_VALUES:
         raise InvalidRequest(f"explain shows {MAX_VALUES} values at most, not {count}")
     vectors = (await _look_up(router, unpooled, deadline)).sequences
 
-    route, outputs = view.route(request.signature()), []
+    outputs = []
     for output in route.outputs:
         name, table = output.name, output.table
         bags = _bags(request, output, route.pieces[name], vectors[name].values)
@@ -43,6 +48,17 @@ async def explain(router: Router, request: Request, deadline: float) -> dict[str
         names = {"name": name, "feature": output.feature, "table": table.name}
         outputs.append(names | {"pooling": table.pooling, "samples": samples})
     return {"version": pooled.version, "outputs": outputs}
+
+
+def _ids_shown(request: Request) -> Counter[str]:
+    """Each key's ids. Inverse indices repeat a bag, so a small request can show very many."""
+    shown = Counter[str]()
+    for part in request.parts:
+        for position, key in enumerate(part.keys):
+            lengths = part._lengths_of(position)
+            spread = lengths[(request.inverse or {}).get(key, slice(None))]
+            shown[key] += int(max(lengths.sum(), spread.sum()))
+    return shown
 
 
 async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:

@@ -63,7 +63,8 @@ def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) ->
     options = Options(
         message.model or None,
         message.version if message.HasField("version") else None,
-        tuple(message.tables.names) if message.HasField("tables") else None,
+        # Cached routes keep these names, so repeats must not make the list long.
+        tuple(dict.fromkeys(message.tables.names)) if message.HasField("tables") else None,
         "fp16" if message.value_type == VALUE_TYPE_FLOAT16 else "fp32",
         message.allow_partial,
     )
@@ -77,6 +78,10 @@ def _decode_batch(tensor: pb.KeyedJaggedTensor, batch_size: int) -> JaggedBatch:
     keys, sizes, weights = tensor.keys[:], tensor.batch_size_per_key, tensor.weights
     if tensor.id_type not in _ID_TYPES:
         raise InvalidRequest(f"id_type {tensor.id_type} is not known to this router")
+    if sizes and len(sizes) != len(keys):  # Before a list is made of what may be millions.
+        raise InvalidRequest(
+            f"batch_size_per_key needs a count for each of {len(keys)} keys, not {len(sizes)}"
+        )
     return JaggedBatch(
         keys,
         array_from(tensor.values, _ID_TYPES[tensor.id_type], "values"),
