@@ -38,7 +38,8 @@ def test_a_saved_plan_is_served_and_a_shard_that_dies_is_replaced(command, items
         children = psutil.Process(server.popen.pid).children()
         next(child for child in children if "--index=1" in child.cmdline()).kill()
         wait_until(lambda: "shard 1 was killed by signal 9" in server.log(), "it is missed")
-        wait_until(lambda: not server.json("/v1/shards")["problem"], "it is back", START_SECONDS)
+        wait_until(lambda: server.log().count("shard 1: ready") == 2, "it is back", START_SECONDS)
+        wait_until(lambda: not server.json("/v1/shards")["problem"], "the router has it")
         assert ends_of_the_table(server.address) == [[11, 11], [5, 5]]
         assert server.stop() == 0
 

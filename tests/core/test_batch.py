@@ -218,3 +218,10 @@ def test_surplus_batch_sizes_are_counted_before_they_are_read():
     tensor = {"keys": ["a"], "batch_size_per_key": [0] * 1000}
     with pytest.raises(InvalidRequest, match="a count for each of 1 keys, not 1000"):
         decode_request(LookupRequest(features=[tensor]).SerializeToString(), Limits(), ())
+
+
+def test_weights_replaced_after_the_check_cannot_shift_a_neighbours():
+    first, second = (JaggedBatch(["a"], [1], [1], weights=[1.0]) for _ in range(2))
+    first.weights = np.ones(2, np.float32)
+    with pytest.raises(InvalidRequest, match="weights of a batch no longer match"):
+        combine([request_of(first), request_of(second)])

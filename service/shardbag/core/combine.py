@@ -38,6 +38,8 @@ def _combine_batches(batches: list[JaggedBatch], starts: list[int], size: int) -
     sources = counts.T.cumsum().reshape(len(batches), -1).T - counts
     runs = sources.ravel(), counts.ravel()
     weights = [batch.weights for batch in batches if batch.weights is not None]
+    if weights and len(values) and list(map(len, weights)) != totals:
+        raise InvalidRequest("the weights of a batch no longer match its ids")
     return JaggedBatch._unchecked(
         keys,
         take_runs(values, *runs),
