@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from shardbag.core.plan import Piece, Plan
 from shardbag.core.schema import Schema, Table
 
+# The entries of a version's `requires` that this release understands.
+UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates"})
+
 
 @dataclass(frozen=True)
 class Model:

@@ -9,12 +9,11 @@ from functools import lru_cache
 from typing import Any
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.model import UNDERSTOOD
 from shardbag.core.schema import Schema, Table
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-# The entries of `requires` that this release understands.
-UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates"})
 # The integer kernels read a little past the last row, which would crash at the end of a mapping.
 SPARE_BYTES = 128
 ID_BYTES = 8

@@ -6,15 +6,10 @@ from typing import Any
 from google.protobuf.message import Message
 
 from shardbag.core.errors import InvalidModel
-from shardbag.core.model import Model
+from shardbag.core.model import UNDERSTOOD, Model
 from shardbag.core.plan import Piece, Plan
 from shardbag.core.schema import Schema, Table
 from shardbag.v1 import model_pb2 as pb
-
-UNDERSTOOD: frozenset[str] = frozenset(
-    {"sequences", "raw_ids", "zch", "position_weights", "row_updates"}
-)
-"""The entries of a version's `requires` that this router and client can honour."""
 
 
 def encode_model(model: Model) -> pb.Model:
