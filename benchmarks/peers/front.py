@@ -18,9 +18,7 @@ from numpy.typing import NDArray
 from benchmarks.processes import HOST, Server
 from benchmarks.system import TIMEOUT, Lookup
 from shardbag.loadgen.workload import Arrays
-from shardbag.wire.addresses import Address
-from shardbag.wire.channels import MAX_MESSAGE_BYTES, open_channel, server_options
-from shardbag.wire.security import Security
+from shardbag.wire.channels import BULK_TRANSFER, MAX_MESSAGE_BYTES, server_options
 
 
 def _message(name: str, *fields: str) -> Any:
@@ -67,7 +65,13 @@ async def serve(port: int, pool: Pool) -> None:
 
 
 def channel_to(server: Server) -> grpc.aio.Channel:
-    return open_channel(Address(HOST, server.port), HOST, Security())
+    options = [
+        *BULK_TRANSFER,
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.enable_retries", 0),  # With retries on, gRPC keeps what it has sent.
+        ("grpc.enable_http_proxy", 0),
+    ]
+    return grpc.aio.insecure_channel(f"ipv4:{server.address}", options)
 
 
 @contextlib.asynccontextmanager

@@ -1,10 +1,11 @@
 """A shard with no replica left."""
 
+import asyncio
 import time
 
 import pytest
 
-from shardbag import Client, Unavailable
+from shardbag import AsyncClient, Client, Unavailable
 from tests.support.cluster import Cluster, wait_until
 from tests.support.faults import frozen, wait_state
 from tests.support.load import Load
@@ -76,3 +77,16 @@ def test_a_frozen_last_replica_is_given_up_on_and_found_again(cluster, reference
                     client.lookup({"left": [[3]]})
         load.advance()
     assert {type(error) for error in load.errors} == {Unavailable}
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_client_whose_loop_rested_through_a_restart_fails_no_lookup(cluster, reference, direct):
+    client, features = AsyncClient(cluster.wait_whole().address, 20, direct=direct), {"left": [[3]]}
+    with asyncio.Runner() as loop:
+        loop.run(client.lookup(features))
+        cluster.left.kill()
+        wait_state(cluster.router, cluster.left, "down")
+        cluster.left.start()
+        cluster.wait_whole()
+        reference.check(loop.run(client.lookup(features)), features)
+        loop.run(client.close())

@@ -117,7 +117,8 @@ def test_a_shard_refuses_a_router_without_the_right_credentials(secure, fault, t
 
 
 def test_a_stock_stub_needs_the_token_except_for_health(secure):
-    credentials = Security(secure.tls).channel_credentials()
+    pems = secure.tls.ca, secure.tls.key, secure.tls.cert
+    credentials = grpc.ssl_channel_credentials(*(path.read_bytes() for path in pems))
     with grpc.secure_channel(secure.router.address, credentials) as channel:
         lookup = channel.unary_unary("/shardbag.v1.Embeddings/Lookup")
         request = lookup_call(FEATURES)["request"]
@@ -164,7 +165,7 @@ def test_a_client_connects_once_a_missing_certificate_file_is_back(secure, refer
     tls = Tls(ca, secure.tls.cert, secure.tls.key)
     with Client(secure.router.address, 10, tls=tls, token=TOKEN) as client:
         ca.unlink()
-        with pytest.raises(Unavailable, match=f"cannot read {ca}"):
+        with pytest.raises(Unavailable, match=f"cannot use the TLS CA file {ca}"):
             client.lookup(FEATURES)
         shutil.copy(secure.tls.ca, ca)
         reference.check(client.lookup(FEATURES), FEATURES)

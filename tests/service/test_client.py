@@ -109,8 +109,7 @@ def test_a_fork_works_before_the_first_lookup_and_says_what_to_do_after_it(clust
             os.waitpid(child, 0)
             show(client.lookup({"sum": [[3]]}))
         """
-    # gRPC's own fork handler restarts its threads in the child, and now and then aborts there.
-    early, parent, late, parent_again = run_script(cluster, code, GRPC_ENABLE_FORK_SUPPORT="0")
+    early, parent, late, parent_again = run_script(cluster, code)
     assert early == "[[1.0, 1.0]]"
     assert "start workers with spawn" in late
     assert parent == parent_again == "[[4.0, 4.0]]"

@@ -44,7 +44,7 @@ def any_valid_frame(rng):
 
 
 def ours(data):
-    frame, payload = decode_reply_frame(data)
+    frame, payload = decode_reply_frame(memoryview(data))
     frame.payload = bytes(payload)
     return frame
 
@@ -67,7 +67,7 @@ def test_every_valid_encoding_is_read_as_protobuf_reads_it():
     for _ in range(3000):
         data = any_valid_frame(rng)
         assert ours(data) == protobufs(data)
-        without_copy += decode_reply_frame(data)[1].obj is data
+        without_copy += decode_reply_frame(memoryview(data))[1].obj is data
     assert 100 < without_copy < 2900
 
 

@@ -21,6 +21,8 @@ _ASK_SECONDS = 5.0
 _SETTLE_SECONDS = 3.0
 # How long a lookup that has failed waits to hear whether the router has moved to other shards.
 _SECOND_OPINION_SECONDS = 0.25
+# And how long it then waits to reach the shards that the router says are well.
+_CATCH_UP_SECONDS = 0.5
 
 
 class Direct:
@@ -43,7 +45,7 @@ class Direct:
         try:
             return await self._fanout.lookup(request, deadline)
         except Unavailable:
-            if not await self._follow_move():
+            if not await self._catch_up():
                 raise
         return await self._fanout.lookup(request, deadline)
 
@@ -72,18 +74,30 @@ class Direct:
 
         await self._cluster.wait_until(is_settled, _SETTLE_SECONDS)
 
-    async def _follow_move(self) -> bool:
-        """Old shards may stop as soon as routers know the new ones, which is before we do."""
+    async def _catch_up(self) -> bool:
+        """Whether a lookup is worth another try, now that we have what the router has.
+
+        Old shards may stop as soon as routers know the new ones, which is before we do. And a
+        client whose loop was at rest has missed every restart and swap meanwhile.
+        """
         view = self._cluster.current
         try:
             async with asyncio.timeout(_SECOND_OPINION_SECONDS):
                 report = await self._refresh()
         except (Error, TimeoutError):
             return False
-        if view is None or report.problem or report.plan_id == view.model.plan.id:
+        if view is None or report.problem:
             return view is not self._cluster.current
-        await self._settle(report)
-        return True
+        if report.plan_id != view.model.plan.id:
+            await self._settle(report)
+            return True
+
+        def agrees() -> bool:
+            now = self._cluster.current or view
+            return now.is_complete and now.model.version_uid == report.version_uid
+
+        await self._cluster.wait_until(agrees, _CATCH_UP_SECONDS)
+        return agrees() or view is not self._cluster.current
 
     async def _follow(self) -> None:
         while True:

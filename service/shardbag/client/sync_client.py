@@ -33,7 +33,7 @@ class _Background:
         if self._loop is not None and self._pid != os.getpid():
             work.close()
             raise Error(
-                "a Client was used before this process forked, and gRPC does not survive that; "
+                "a Client was used before this process forked, and its thread is not in this one; "
                 "start workers with spawn, or make the first lookup after the fork"
             )
         return asyncio.run_coroutine_threadsafe(work, self._loop or self._start())

@@ -114,9 +114,9 @@ class Peers:
     async def _keep_connected(self, address: Address, server_name: str) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while any(address in found for found in self._resolved.values()):
-            connection = Connection(address, server_name, self._path, self._security)
+            connection = Connection(address, server_name, self._path, self._security, self._opened)
             # A draining connection finishes its calls while its successor is dialled.
-            self._spawn(connection.run(self._opened))
+            self._spawn(connection.run())
             await connection.has_ended.wait()
             assert connection.ended is not None
             self._note(address, connection.ended)

@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardbag.core.errors import Error
 from shardbag.core.pooled import Floats, Group, Pooled, SequenceOutput
@@ -82,20 +81,9 @@ class _Reader:
         if self._offset > len(self._data):
             self.finish()
         values: Floats = np.ndarray((rows, columns), self._dtype, self._data[start : self._offset])
-        if not self._data.readonly:
-            return values
         # Callers write into results, and torch.from_numpy wants them writable.
-        return values.copy() if size < _WORTH_KEEPING else np.asarray(_Writable(values))
+        return values.copy() if size < _WORTH_KEEPING or self._data.readonly else values
 
     def finish(self) -> None:
         if self._offset != len(self._data):
             raise Error(f"the router sent {len(self._data)} bytes of values, not {self._offset}")
-
-
-class _Writable:
-    """Part of a received message as a writable array. Nothing else reads those bytes again."""
-
-    def __init__(self, values: NDArray[Any]) -> None:
-        self._values = values
-        interface = values.__array_interface__
-        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-import grpc
-import numpy as np
 from google.protobuf.message import DecodeError
+from grpc import StatusCode
 
 from shardbag.core.errors import Error, Unauthenticated, Unavailable
 from shardbag.v1.stream_pb2 import CallFrame, Method, Reply
 from shardbag.wire.addresses import Address
-from shardbag.wire.channels import MAX_QUEUED_HEADER, SHARD_STREAM, open_channel
+from shardbag.wire.channels import MAX_QUEUED_HEADER, SHARD_STREAM
 from shardbag.wire.frames import decode_reply_frame
+from shardbag.wire.grpc_stream import GrpcStream, allocate
 from shardbag.wire.security import Security
 from shardbag.wire.status import error_from
 
@@ -51,9 +51,16 @@ class Listener(Protocol):
 
 
 class Connection:
-    """One life of a stream. It has one reader and one writer, since gRPC allows no more."""
+    """One life of a stream. `on_open` hears when the server has said hello."""
 
-    def __init__(self, address: Address, server_name: str, path: str, security: Security) -> None:
+    def __init__(
+        self,
+        address: Address,
+        server_name: str,
+        path: str,
+        security: Security,
+        on_open: Callable[["Connection"], None],
+    ) -> None:
         self.address, self.server_name = address, server_name
         self.max_request_bytes = self.max_load = 0
         self.limit_flag = "--max-queued-bytes" if path == SHARD_STREAM else "--max-request-bytes"
@@ -64,52 +71,44 @@ class Connection:
         self.news = asyncio.Event()
         """Set when it ends, or when the server says that its status has changed."""
         self.last_call_at = 0.0
-        self._path, self._security = path, security
-        self._stream: grpc.aio.StreamStreamCall[bytes, bytes]
+        self.loop = asyncio.get_running_loop()
+        self._stream = GrpcStream(address, server_name, path, security, self)
+        self._on_open = on_open
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._unsent: dict[int, Outgoing] = {}
         self._unfinished: dict[int, tuple[memoryview, int]] = {}
         self._cancelled: list[int] = []
-        self._wants_ping = False
+        self._wants_ping = self._is_flush_due = False
         self._silent_ticks = 0
-        self._has_output = asyncio.Event()
         self._finished = asyncio.Event()
 
     @property
     def load(self) -> int:
         return len(self._listeners)
 
-    async def run(self, on_open: Callable[["Connection"], None]) -> None:
+    async def run(self) -> None:
         """Connect, and carry calls until the connection has closed. `ended` then says why."""
-        try:
-            channel = open_channel(self.address, self.server_name, self._security)
-        except Error as error:  # A certificate file may be missing while it is being replaced.
-            self._close(ConnectionLost(f"cannot reach {self.address}: {error}"))
-            return
-        self._stream = channel.stream_stream(self._path)(metadata=self._security.metadata())
-        work = self._read(on_open), self._write(), self._count_silence()
-        jobs = list(map(asyncio.create_task, work))
+        jobs = list(map(asyncio.create_task, (self._stream.connect(), self._count_silence())))
         try:
             await self._finished.wait()
         finally:
             self._close(ConnectionLost(f"the connection to {self.address} was closed"))
             for job in jobs:
                 job.cancel()
-            self._stream.cancel()
-            await channel.close()
+            self._stream.http2.close("it is no longer needed")
 
     def send(self, call: Outgoing, listener: Listener) -> int:
         call_id = next(self._ids)
         self._listeners[call_id] = listener
         self._unsent[call_id] = call
-        self._has_output.set()
+        self._flush_soon()
         return call_id
 
     def cancel(self, call_id: int) -> None:
         if self._forget(call_id) is not None and self._unsent.pop(call_id, None) is None:
             self._cancelled.append(call_id)
-            self._has_output.set()
+            self._flush_soon()
 
     def _forget(self, call_id: int) -> Listener | None:
         self._unfinished.pop(call_id, None)
@@ -141,7 +140,7 @@ class Connection:
                 self._silent_ticks += 1
             if self._silent_ticks == _TICKS_TO_PING:
                 self._wants_ping = True
-                self._has_output.set()
+                self._flush_soon()
             elif _TICKS_TO_STALL <= self._silent_ticks < _TICKS_TO_CLOSE:
                 # At every tick, since a call that had nowhere else to go may have by now.
                 self.is_stalled = True
@@ -151,13 +150,21 @@ class Connection:
                 seconds = _TICKS_TO_CLOSE * _TICK_SECONDS
                 self._close(ConnectionLost(f"{self.address} has been silent for {seconds:g} s"))
 
-    async def _write(self) -> None:
-        try:
-            while True:
-                await self._has_output.wait()
-                await self._stream.write(self._next_frame())
-        except (grpc.RpcError, asyncio.InvalidStateError):
-            pass  # The reader learns why.
+    def _flush_soon(self) -> None:
+        """Calls that are made in one turn of the loop share a frame."""
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self.loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        while (
+            self._unsent or self._cancelled or self._wants_ping
+        ) and self._stream.http2.is_writable:
+            self._stream.write(self._next_frame())
+
+    def became_writable(self) -> None:
+        self._flush_soon()
 
     def _next_frame(self) -> bytes:
         frame, now, size = CallFrame(), time.monotonic(), 0
@@ -179,35 +186,29 @@ class Connection:
         if self._cancelled or self._wants_ping:
             frame.cancel.extend(self._cancelled)
             frame.ping, self._wants_ping, self._cancelled = self._wants_ping, False, []
-        if not self._unsent:
-            self._has_output.clear()
         return frame.SerializeToString()
 
-    async def _read(self, on_open: Callable[["Connection"], None]) -> None:
-        why: Error = ConnectionLost(f"{self.address} closed the connection")
+    def message_received(self, message: memoryview) -> None:
+        self._silent_ticks, self.is_stalled = 0, False
         try:
-            while isinstance(data := await self._stream.read(), bytes):
-                self._silent_ticks, self.is_stalled = 0, False
-                frame, payload = decode_reply_frame(data)
-                if not self.max_request_bytes:
-                    self.max_request_bytes = frame.hello.max_request_bytes
-                    # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight
-                    # of its own bound. With room for as many again, its own refusal comes first.
-                    headers = await self._stream.initial_metadata()
-                    self.max_load = 2 * int(headers.get(MAX_QUEUED_HEADER) or 2**30)
-                    on_open(self)
-                for reply in frame.replies:
-                    self._deliver(reply, payload)
-                if frame.changed:
-                    self.news.set()
-                if frame.draining:
-                    self._end(ConnectionLost(f"{self.address} is shutting down"))
-        except grpc.aio.AioRpcError as error:
-            why = _explain(self.address, error)
-        except (DecodeError, ValueError, MemoryError) as error:
-            why = ConnectionLost(f"{self.address} sent a malformed frame: {error}")
-        finally:
-            self._close(why)
+            frame, payload = decode_reply_frame(message)
+        except DecodeError as error:
+            raise ValueError(error) from None
+        if not self.max_request_bytes:
+            self.max_request_bytes = frame.hello.max_request_bytes
+            # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight of its
+            # own bound. With room for as many again, its own refusal comes first.
+            self.max_load = 2 * int(self._stream.headers.get(MAX_QUEUED_HEADER) or 2**30)
+            self._on_open(self)
+        for reply in frame.replies:
+            self._deliver(reply, payload)
+        if frame.changed:
+            self.news.set()
+        if frame.draining:
+            self._end(ConnectionLost(f"{self.address} is shutting down"))
+
+    def call_ended(self, code: StatusCode, details: str) -> None:
+        self._close(_explain(self.address, code, details))
 
     def _deliver(self, reply: Reply, payload: memoryview) -> None:
         call_id, offset, size = reply.id, reply.offset, reply.size
@@ -217,7 +218,7 @@ class Connection:
         if len(data) != size:
             raise ValueError("a reply points outside its payload")
         if not reply.code and size != reply.total_size:
-            whole, filled = self._unfinished.get(call_id) or (_allocate(reply.total_size), 0)
+            whole, filled = self._unfinished.get(call_id) or (allocate(reply.total_size), 0)
             whole[filled : filled + size] = data
             if filled + size < len(whole):
                 self._unfinished[call_id] = whole, filled + size
@@ -231,19 +232,11 @@ class Connection:
             listener.answered(self, Received(reply.response, data))
 
 
-def _allocate(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
-
-
-def _explain(address: Address, error: grpc.aio.AioRpcError) -> Error:
-    details = error.details() or error.code().name
-    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+def _explain(address: Address, code: StatusCode, details: str) -> Error:
+    if code == StatusCode.OK:
+        return ConnectionLost(f"{address} closed the connection")
+    if code == StatusCode.UNAUTHENTICATED:
         return Unauthenticated(f"{address} refused the connection: {details}")
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+    if code == StatusCode.UNIMPLEMENTED:
         details = "it is another kind of server; clients call routers, and routers call shards"
-    elif "Connection refused" in details:
-        details = "nothing is listening there"
-    elif "failed to connect" in details:
-        cause = details.rpartition(f"{address}: ")[2]
-        details = f"{cause} (is it a gRPC port, and do both ends agree on TLS?)"
     return ConnectionLost(f"cannot reach {address}: {details}")

@@ -54,14 +54,14 @@ def with_field(number: int, chunks: Sequence[bytes | memoryview], rest: bytes) -
     return b"".join([bytes([number << 3 | _LENGTH_DELIMITED, *length, size >> 28]), *chunks, rest])
 
 
-def decode_reply_frame(data: bytes) -> tuple[ReplyFrame, memoryview]:
+def decode_reply_frame(data: memoryview) -> tuple[ReplyFrame, memoryview]:
     """The frame, and its payload, which is a view of `data` when `with_field` wrote it."""
     if len(data) >= _HEAD_BYTES:
         tag, a, b, c, d, e = data[:_HEAD_BYTES]
         end = _HEAD_BYTES + (a & 127 | (b & 127) << 7 | (c & 127) << 14 | (d & 127) << 21 | e << 28)
         if tag == _PAYLOAD_TAG and a & b & c & d & 128 and e < 8 and end <= len(data):
-            frame = ReplyFrame.FromString(data[end:])
+            frame = ReplyFrame.FromString(data[end:].tobytes())
             if not frame.HasField("payload"):  # Of two payloads, the later one counts.
-                return frame, memoryview(data)[_HEAD_BYTES:end]
-    frame = ReplyFrame.FromString(data)
+                return frame, data[_HEAD_BYTES:end]
+    frame = ReplyFrame.FromString(data.tobytes())
     return frame, memoryview(frame.payload)

@@ -15,7 +15,7 @@ from shardbag.core.errors import Error, Unauthenticated
 class Tls:
     """Paths of PEM files.
 
-    `ca` verifies the other end; without it, gRPC's public roots do. `cert` and `key` identify
+    `ca` verifies the other end; without it, the system's CAs do. `cert` and `key` identify
     this end. `server_name` is the name that servers' certificates carry, when it is not the one
     that they are dialled by.
     """
@@ -28,7 +28,10 @@ class Tls:
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
             raise Error("a TLS certificate and its key must be given together")
-        # gRPC reports a bad file only as a failed handshake or bind, so let OpenSSL name the cause.
+        # gRPC reports a bad file only as a failed bind, so let OpenSSL name the cause.
+        self._context()
+
+    def _context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             if self.ca is not None:
@@ -42,6 +45,7 @@ class Tls:
             raise Error(
                 f"cannot use the TLS certificate {self.cert} with the key {self.key}: {error}"
             ) from None
+        return context
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,15 @@ class Security:
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
             raise Error("a token must be one word of printable ASCII")
 
-    def channel_credentials(self) -> grpc.ChannelCredentials | None:
+    def client_context(self) -> ssl.SSLContext | None:
+        """Reads the files anew, so that each connection has the current certificates."""
         if (tls := self.tls) is None:
             return None
-        return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+        context = tls._context()
+        if tls.ca is None:
+            context.load_default_certs()
+        context.set_alpn_protocols(["h2"])
+        return context
 
     def server_credentials(self) -> grpc.ServerCredentials | None:
         if (tls := self.tls) is None:
