@@ -2,6 +2,8 @@
 
 import secrets
 import time
+from collections.abc import Coroutine
+from typing import Any
 
 from shardbag.core.errors import Error, InvalidRequest, Unavailable
 from shardbag.core.request import check_limit
@@ -16,13 +18,13 @@ from shardbag.wire.outbox import Answer
 from shardbag.wire.pools import decode_bags
 from shardbag.wire.responder import Incoming
 from shardbag_shards.keeper import Keeper, Keeping
-from shardbag_shards.kernels.interface import DeviceFault
+from shardbag_shards.kernels.interface import DeviceFault, Pooler
 from shardbag_shards.kernels.open import check_installed
 from shardbag_shards.loader import Loader
 from shardbag_shards.loading import Hardware, Loaded, Planning
 from shardbag_shards.metrics import ShardMetrics
 from shardbag_shards.report import describe_versions
-from shardbag_shards.validation import MAX_PIECES_PER_CALL
+from shardbag_shards.validation import MAX_PIECES_PER_CALL, Checked
 from shardbag_shards.workers import Workers
 
 
@@ -77,20 +79,9 @@ class Shard:
     def _announce_change(self) -> None:
         self.server.rpc.announce_change()
 
-    async def _handle(self, call: Incoming) -> Answer:
+    def _handle(self, call: Incoming) -> Answer | Coroutine[Any, Any, Answer]:
         if call.method == stream_pb2.METHOD_POOL:
-            started = time.monotonic()
-            try:
-                blocks = await self._pool(call, started)
-            except DeviceFault as fault:
-                self.server.ledger.failed(started, call.request_ids, fault)
-                self.server.stop(fault)
-                raise Unavailable(f"shard {self._slot} is restarting: {fault}") from None
-            except BaseException as error:
-                self.server.ledger.failed(started, call.request_ids, error)
-                raise
-            self.server.ledger.succeeded(started, call.request_ids)
-            return Answer(data=blocks)
+            return self._pool(call)
         if call.method == stream_pb2.METHOD_STATUS:
             self._keeper.lease(parse(shards_pb2.StatusRequest, call.request))
             return Answer(self._status().SerializeToString())
@@ -100,7 +91,32 @@ class Shard:
             return Answer(encode_model(model).SerializeToString())
         raise InvalidRequest(f"a shard has no method {call.method}")
 
-    async def _pool(self, call: Incoming, started: float) -> list[memoryview]:
+    def _pool(self, call: Incoming) -> Answer | Coroutine[Any, Any, Answer]:
+        started = time.monotonic()
+        try:
+            pooler, work = self._admit(call, started)
+            blocks = self._workers.pool_if_small(pooler, work, call.deadline)
+        except Exception as error:
+            self.server.ledger.failed(started, call.request_ids, error)
+            raise
+        if blocks is None:
+            return self._pool_on_threads(call, started, pooler, work)
+        return self._answer(call, started, work, blocks)
+
+    async def _pool_on_threads(
+        self, call: Incoming, started: float, pooler: Pooler, work: list[Checked]
+    ) -> Answer:
+        try:
+            blocks = await self._workers.pool(pooler, work, call.deadline)
+        except BaseException as error:
+            self.server.ledger.failed(started, call.request_ids, error)
+            if isinstance(error, DeviceFault):
+                self.server.stop(error)
+                raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
+            raise
+        return self._answer(call, started, work, blocks)
+
+    def _admit(self, call: Incoming, started: float) -> tuple[Pooler, list[Checked]]:
         gate = self.server.gate
         gate.check(len(call.request))
         request = parse(shards_pb2.PoolRequest, call.request)
@@ -112,11 +128,15 @@ class Shard:
         check_limit(size, gate.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
         call.ticket.take(gate, size)
         self._metrics.validation.observe(time.monotonic() - started)
+        return loaded.pooler, work
 
-        blocks = await self._workers.pool(loaded.pooler, work, call.deadline)
+    def _answer(
+        self, call: Incoming, started: float, work: list[Checked], blocks: list[memoryview]
+    ) -> Answer:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
-        return blocks
+        self.server.ledger.succeeded(started, call.request_ids)
+        return Answer(b"", blocks)
 
     def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
         loaded = self._keeper.by_uid.get(version_uid)

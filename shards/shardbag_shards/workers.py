@@ -38,17 +38,22 @@ class Workers:
         self._executor = ThreadPoolExecutor(self._threads, "pool")
         self._on_kernel_time = on_kernel_time
 
+    def pool_if_small(
+        self, pooler: Pooler, work: Sequence[Checked], deadline: float
+    ) -> list[memoryview] | None:
+        """The blocks of the reply, in order, if the work is not worth a hand-over."""
+        if _is_cpu_fbgemm(pooler) and sum([item.work_bytes for item in work]) <= INLINE_BYTES:
+            return self._run(pooler, [item.job for item in work], deadline)
+        return None
+
     async def pool(
         self, pooler: Pooler, work: Sequence[Checked], deadline: float
     ) -> list[memoryview]:
-        """The blocks of the reply, in order."""
-        jobs = [item.job for item in work]
-        if pooler.device != "cpu" or pooler.kernel != "fbgemm":
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._executor, self._run, pooler, jobs, deadline)
-        if sum([item.work_bytes for item in work]) <= INLINE_BYTES:
-            return self._run(pooler, jobs, deadline)
-        return await self._spread(pooler, [c for item in work for c in _cut(item)], deadline)
+        """The blocks of the reply, in order, from the threads."""
+        if _is_cpu_fbgemm(pooler):
+            return await self._spread(pooler, [c for item in work for c in _cut(item)], deadline)
+        loop, jobs = asyncio.get_running_loop(), [item.job for item in work]
+        return await loop.run_in_executor(self._executor, self._run, pooler, jobs, deadline)
 
     async def _spread(
         self, pooler: Pooler, chunks: list[_Chunk], deadline: float
@@ -75,6 +80,10 @@ class Workers:
         results = pooler.pool(jobs)
         self._on_kernel_time(time.monotonic() - started)
         return [raw_bytes(_block(job, sums)) for job, sums in zip(jobs, results, strict=True)]
+
+
+def _is_cpu_fbgemm(pooler: Pooler) -> bool:
+    return pooler.device == "cpu" and pooler.kernel == "fbgemm"
 
 
 def _without_empty_bags(job: Job) -> Job:

@@ -1,7 +1,5 @@
 """Split, the wire, the shard's checks, FBGEMM and merge, against TorchRec, with no network."""
 
-import asyncio
-import math
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -23,6 +21,7 @@ from shardbag.wire.pools import decode_bags, decode_blocks, encode_pool_request
 from shardbag_shards import workers
 from shardbag_shards.loading import Hardware, load
 from tests.support.models import Reference
+from tests.support.pooling import pool_as_a_shard
 from tests.support.torchrec_reference import pool_with_torchrec
 
 
@@ -72,7 +71,7 @@ def look_up(model, shards, request, turn):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
         checked = [shard.validator.check(decode_bags(bags)) for bags in message.bags]
-        data = asyncio.run(workers.Workers(2, lambda _: None).pool(shard.pooler, checked, math.inf))
+        data = pool_as_a_shard(shard.pooler, checked)
         blocks += decode_blocks(work, memoryview(b"".join(data)))
     return route, merge(route, prepared, blocks, 1, []).values
 

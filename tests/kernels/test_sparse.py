@@ -1,7 +1,5 @@
 """A sparse block has the bags with an id, and a single piece's kernel sees no others."""
 
-import asyncio
-import math
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.validation import Validator
 from tests.kernels.backends import needs_fbgemm
 from tests.kernels.rows import counting, job, store
+from tests.support.pooling import pool_as_a_shard
 
 
 @needs_fbgemm
@@ -26,6 +25,6 @@ def test_empty_bags_do_not_reach_the_kernel(tmp_path, monkeypatch, is_cut, batch
 
     bags = job([0], [0, 1, 0, 0, 2, 1, 0, 0], [4, 0, 8, 2], [1, 2, 1, 3]).bags._replace(sparse=True)
     work = [Validator(stored.pieces, {}).check(bags)]
-    blocks = asyncio.run(workers.Workers(2, lambda _: None).pool(pooler, work, math.inf))
+    blocks = pool_as_a_shard(pooler, work)
     assert np.frombuffer(b"".join(blocks), np.float32).tolist() == [5, 11, 9]
     assert seen == batch_sizes

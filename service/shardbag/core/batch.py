@@ -209,7 +209,7 @@ class JaggedBatch:
 
 def _as_keys(keys: Any) -> tuple[str, ...]:
     try:
-        if not isinstance(keys, str | bytes | set | frozenset):
+        if type(keys) is tuple or not isinstance(keys, str | bytes | set | frozenset):
             return _distinct_names(tuple(keys))
     except TypeError:
         pass

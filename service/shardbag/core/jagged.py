@@ -31,7 +31,7 @@ def as_unsigned(values: Integers) -> NDArray[np.unsignedinteger[Any]]:
 def are_lengths_of(lengths: Integers, count: int) -> bool:
     """Whether none is negative, and they sum to `count`."""
     if len(lengths) <= _FEW:
-        return sum(few := lengths.tolist()) == count and min(few, default=0) >= 0
+        return sum(few := lengths.tolist()) == count and (not few or min(few) >= 0)
     # Bounding each length first keeps the sum from wrapping around.
     largest = np.maximum.reduce(as_unsigned(lengths))
     return bool(largest <= count and np.add.reduce(lengths, dtype=np.int64) == count)

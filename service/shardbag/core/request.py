@@ -69,16 +69,14 @@ class Request:
             self.num_ids += len(part.values)
 
     def signature(self) -> Signature:
-        parts, panes = self.parts, None
+        keys, weighted, panes = [], [], None
+        for part in self.parts:
+            keys.append(part.keys)
+            weighted.append(part.weights is not None if len(part.values) else None)
         if self.is_variable:
             numbers: dict[int, int] = {}
-            panes = tuple(numbers.setdefault(part.batch_size, len(numbers)) for part in parts)
-        return Signature(
-            tuple([part.keys for part in parts]),
-            tuple([part.weights is not None if len(part.values) else None for part in parts]),
-            self.options,
-            panes,
-        )
+            panes = tuple(numbers.setdefault(part.batch_size, len(numbers)) for part in self.parts)
+        return Signature(tuple(keys), tuple(weighted), self.options, panes)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Sends concurrent requests as one, with no timer, and holds each to its own deadline."""
+"""Sends concurrent requests as one, without delaying them, and holds each to its own deadline."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -19,10 +20,11 @@ Run = Callable[[Request, float], Awaitable[Pooled]]
 
 
 class _Waiter:
-    __slots__ = ("answer", "deadline", "flight", "request")
+    __slots__ = ("answer", "deadline", "flight", "request", "seconds")
 
     def __init__(self, request: Request, deadline: float, answer: asyncio.Future[Pooled]) -> None:
         self.request, self.deadline, self.answer = request, deadline, answer
+        self.seconds = deadline - time.monotonic()
         self.flight: _Flight | None = None
 
     def settle(self, outcome: Pooled | Exception) -> None:
@@ -33,8 +35,8 @@ class _Waiter:
         else:
             self.answer.set_exception(outcome)
 
-    def expire(self, seconds: float) -> None:
-        self.settle(DeadlineExceeded(f"no answer came within {max(seconds, 0):.2g} s"))
+    def expire(self) -> None:
+        self.settle(DeadlineExceeded(f"no answer came within {max(self.seconds, 0):.2g} s"))
 
 
 class _Flight:
@@ -59,27 +61,32 @@ class _Lane:
 
 
 class Batcher:
+    """Make it on the event loop."""
+
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._loop = run, asyncio.get_running_loop()
         self._lanes: dict[Signature, _Lane] = {}
         self._waiters: set[_Waiter] = set()
+        # One timer for the soonest deadline costs far less than one for each request.
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
 
     def close(self, why: Error) -> None:
+        self._set_alarm(math.inf)
         for waiter in self._waiters:
             waiter.settle(_copy(why))
 
     async def lookup(self, request: Request, deadline: float) -> Pooled:
-        loop = asyncio.get_running_loop()
-        waiter = _Waiter(request, deadline, loop.create_future())
-        seconds = deadline - time.monotonic()
-        timer = loop.call_later(seconds, waiter.expire, seconds)
+        waiter = _Waiter(request, deadline, self._loop.create_future())
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
         bags, lane = request.num_bags, None
         if (
             0 < bags <= MAX_BAGS // 2
             and request.num_ids <= MAX_IDS // 2
             and not request.is_variable
         ):
-            lane = self._join_lane(waiter, bags, loop)
+            lane = self._join_lane(waiter, bags)
         else:
             self._launch([waiter], None)
         self._waiters.add(waiter)
@@ -87,7 +94,6 @@ class Batcher:
             return await waiter.answer
         finally:
             self._waiters.remove(waiter)
-            timer.cancel()
             if (flight := waiter.flight) is not None:
                 waiter.flight = None
                 flight.waiting -= 1
@@ -97,7 +103,24 @@ class Batcher:
                 lane.queue.pop(waiter, None)
             del waiter  # A failure's traceback leads here, and would keep the request in a cycle.
 
-    def _join_lane(self, waiter: _Waiter, bags: int, loop: asyncio.AbstractEventLoop) -> _Lane:
+    def _set_alarm(self, moment: float) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm, self._alarm_at = None, moment
+        if moment < math.inf:
+            self._alarm = self._loop.call_later(moment - time.monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        now, soonest = time.monotonic(), math.inf
+        for waiter in self._waiters:
+            if waiter.deadline <= now:
+                waiter.expire()
+            elif waiter.deadline < soonest:
+                soonest = waiter.deadline
+        # The pause keeps these scans a small part of the work, however many wait.
+        self._set_alarm(max(soonest, now + 0.001 + 1e-6 * len(self._waiters)))
+
+    def _join_lane(self, waiter: _Waiter, bags: int) -> _Lane:
         signature, ids = waiter.request.signature(), waiter.request.num_ids
         if (lane := self._lanes.get(signature)) is None:
             lane = self._lanes[signature] = _Lane(signature)
@@ -109,7 +132,7 @@ class Batcher:
         if not lane.is_scheduled and lane.in_flight < MAX_IN_FLIGHT:
             # Callers that were woken together all get to join before the loop comes round.
             lane.is_scheduled = True
-            loop.call_soon(self._flush, lane)
+            self._loop.call_soon(self._flush, lane)
         return lane
 
     def _flush(self, lane: _Lane) -> None:
@@ -125,7 +148,7 @@ class Batcher:
             self._launch(waiters, lane)
 
     def _launch(self, waiters: list[_Waiter], lane: _Lane | None) -> None:
-        flight = _Flight(asyncio.create_task(self._fly(waiters)), len(waiters))
+        flight = _Flight(self._loop.create_task(self._fly(waiters)), len(waiters))
         for waiter in waiters:
             waiter.flight = flight
         if lane is not None:

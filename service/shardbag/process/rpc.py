@@ -16,6 +16,7 @@ from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.wire.addresses import Address
 from shardbag.wire.channels import MAX_QUEUED_HEADER, server_options
 from shardbag.wire.frames import with_field
+from shardbag.wire.outbox import Answer
 from shardbag.wire.responder import Context, Handler, Incoming, Responder, deadline_after
 from shardbag.wire.security import Security
 from shardbag.wire.status import message_of, status_of
@@ -113,7 +114,8 @@ class RpcServer:
             given = _header(context.invocation_metadata(), "x-request-id")
             incoming = Incoming(method, request, deadline, [given] if given else [], ticket)
             try:
-                response, data = await self._handler(incoming)
+                outcome = self._handler(incoming)
+                response, data = outcome if isinstance(outcome, Answer) else await outcome
             except Exception as error:
                 await _abort(context, error)
             return (

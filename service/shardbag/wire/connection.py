@@ -71,7 +71,7 @@ class Connection:
         self.news = asyncio.Event()
         """Set when it ends, or when the server says that its status has changed."""
         self.last_call_at = 0.0
-        self.loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._stream = GrpcStream(address, server_name, path, security, self)
         self._on_open = on_open
         self._ids = itertools.count(1)
@@ -154,7 +154,7 @@ class Connection:
         """Calls that are made in one turn of the loop share a frame."""
         if not self._is_flush_due:
             self._is_flush_due = True
-            self.loop.call_soon(self._flush)
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         self._is_flush_due = False

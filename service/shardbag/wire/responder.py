@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -30,7 +31,8 @@ class Incoming(NamedTuple):
     ticket: Ticket
 
 
-Handler = Callable[[Incoming], Awaitable[Answer]]
+Handler = Callable[[Incoming], Answer | Coroutine[Any, Any, Answer]]
+"""One that has the answer at once returns it, which saves a task."""
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -41,7 +43,7 @@ def deadline_after(seconds: float | None) -> float:
 class Responder:
     def __init__(self, context: Context, handler: Handler, max_request_bytes: int) -> None:
         self._context, self._handler = context, handler
-        self._running: dict[int, asyncio.Task[None]] = {}
+        self._running: dict[int, asyncio.Task[Answer]] = {}
         self._outbox = Outbox()
         self._frame = ReplyFrame(hello={"max_request_bytes": max_request_bytes})
         self._has_output = asyncio.Event()
@@ -71,6 +73,7 @@ class Responder:
         finally:
             for task in [*jobs, *self._running.values()]:
                 task.cancel()
+            self._running.clear()
             self._outbox.discard()
 
     async def _read(self) -> None:
@@ -95,21 +98,32 @@ class Responder:
     def _start(self, call: Call) -> None:
         if call.id in self._running:
             raise InvalidRequest(f"call id {call.id} is already in use on this stream")
-        deadline = deadline_after(call.timeout_us / 1e6)
-        incoming = Incoming(call.method, call.request, deadline, call.request_ids, Ticket())
-        self._running[call.id] = asyncio.create_task(self._answer(call.id, incoming))
-
-    async def _answer(self, call_id: int, incoming: Incoming) -> None:
-        outcome: Answer | Exception
+        call_id, ticket, deadline = call.id, Ticket(), deadline_after(call.timeout_us / 1e6)
         try:
-            outcome = await self._handler(incoming)
+            answer = self._handler(
+                Incoming(call.method, call.request, deadline, call.request_ids, ticket)
+            )
         except Exception as error:
-            outcome = error.with_traceback(None)  # Its frames would keep the request alive.
-        except asyncio.CancelledError:
-            incoming.ticket.give_back()
-            raise
-        self._running.pop(call_id, None)
-        self._outbox.put(call_id, outcome, incoming.ticket)
+            self._reply(call_id, error, ticket)
+            return
+        if isinstance(answer, Answer):
+            self._reply(call_id, answer, ticket)
+        else:
+            task = self._running[call_id] = asyncio.create_task(answer)
+            task.add_done_callback(partial(self._finish, call_id, ticket))
+
+    def _finish(self, call_id: int, ticket: Ticket, task: asyncio.Task[Answer]) -> None:
+        error = Error("the call was cancelled") if task.cancelled() else task.exception()
+        if self._running.get(call_id) is not task:  # Its caller has withdrawn it, or has gone.
+            ticket.give_back()
+            return
+        del self._running[call_id]
+        self._reply(call_id, error if isinstance(error, Exception) else task.result(), ticket)
+
+    def _reply(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
+        if isinstance(outcome, Exception):
+            outcome.__traceback__ = None  # Its frames would keep the request alive.
+        self._outbox.put(call_id, outcome, ticket)
         self._has_output.set()
 
     async def _write(self) -> None:

@@ -1,0 +1,12 @@
+"""A shard's pooling, with no server."""
+
+import asyncio
+import math
+
+from shardbag_shards.workers import Workers
+
+
+def pool_as_a_shard(pooler, work):
+    workers = Workers(2, lambda _: None)
+    blocks = workers.pool_if_small(pooler, work, math.inf)
+    return blocks or asyncio.run(workers.pool(pooler, work, math.inf))
