@@ -1,6 +1,5 @@
 """A sparse block has the bags with an id, and a single piece's kernel sees no others."""
 
-
 import numpy as np
 import pytest
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.pane import Pane
+from shardbag.core.pane import Leg, Pane
 from shardbag.core.pooled import Floats, Group, Pooled, SequenceOutput
 from shardbag.core.prepare import Prepared
 from shardbag.core.route import Route
@@ -61,9 +61,7 @@ def _fill(pane: Pane, blocks: list[Block], request: Prepared, missing: list[str]
     for work, block in blocks:
         leg = work.leg
         if leg.partial_dim is None:
-            target = sums if leg.unfinished else values
-            for copy in leg.copies:
-                target[:, copy.target] = block[:, copy.source]
+            _place(sums if leg.unfinished else values, leg, block)
         else:
             _add_partial(sums, work, block, is_first=added.isdisjoint(leg.outputs))
             added.update(leg.outputs)
@@ -86,6 +84,16 @@ def outputs_touched(work: Work) -> list[str]:
     """The outputs to which this work adds at least one row."""
     has_ids = work.bags.lengths.reshape(len(work.bags.pieces), -1).any(axis=1)
     return [work.leg.outputs[position] for position in np.flatnonzero(has_ids)]
+
+
+def _place(target: Floats, leg: Leg, block: Floats) -> None:
+    if (dim := leg.scatter_dim) is None:
+        for copy in leg.copies:
+            target[:, copy.target] = block[:, copy.source]
+        return
+    # Item [i, j] of this view is the `dim` values from column j of row i, as one opaque item.
+    vector, shape = f"V{dim * block.itemsize}", (len(target), target.shape[1] - dim + 1)
+    np.ndarray(shape, vector, target, strides=target.strides)[:, leg.columns] = block.view(vector)
 
 
 def _add_partial(sums: Floats, work: Work, block: Floats, is_first: bool) -> None:

@@ -59,6 +59,8 @@ class Leg:
         dims = [lookup.output.table.embedding_dim for lookup in lookups]
         self.width = sum(dims)
         self.copies = _copies(zip(self.columns.tolist(), dims, strict=True))
+        self.scatter_dim = dims[0] if len(self.copies) > 2 and len(set(dims)) == 1 else None
+        """Set where one indexed assignment can do the work of many copies."""
 
 
 class Pane:

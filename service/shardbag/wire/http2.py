@@ -28,6 +28,7 @@ _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES, _LARGEST_FRAME_BYTES = 2**16 - 1, 2**14, 
 WINDOW_BYTES = 2**30
 # Holds any frame but DATA, whole.
 _SCRATCH_BYTES = 2**16
+_NOTHING = memoryview(b"")
 
 
 class Receiver(Protocol):
@@ -55,7 +56,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._header_block, self._is_last_block = b"", False
         self._decoder = hpack.Decoder()
 
-        self._unsent = memoryview(b"")
+        self._unsent = _NOTHING
         self._windows = {_CONNECTION: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}
         self._initial_window, self._frame_bytes = _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES
 
@@ -69,7 +70,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         if self._transport is not None:
             self._transport.abort()
         if not was_closed:
-            self._unsent = memoryview(b"")
+            self._unsent = _NOTHING
             self._receiver.ended(why)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -229,11 +230,14 @@ class Http2Stream(asyncio.BufferedProtocol):
 
     def _send_data(self) -> None:
         windows = self._windows
-        while (size := min(len(self._unsent), self._frame_bytes, *windows.values())) > 0:
-            data, self._unsent = self._unsent[:size], self._unsent[size:] or memoryview(b"")
+        while unsent := self._unsent:
+            size = min(len(unsent), self._frame_bytes, windows[_CONNECTION], windows[_STREAM])
+            if size <= 0:
+                break
+            self._unsent = unsent[size:] or _NOTHING  # An empty slice would keep the message.
             windows[_CONNECTION] -= size
             windows[_STREAM] -= size
-            self._send(_DATA, 0, _STREAM, data)
+            self._send(_DATA, 0, _STREAM, unsent[:size])
         self.is_writable = not (self._unsent or self._is_paused or self._is_closed)
 
     def _send(self, kind: int, flags: int, stream: int, body: bytes | memoryview) -> None:

@@ -56,7 +56,8 @@ def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) ->
     limits.check_request_bytes(len(data))
     message = parse(pb.LookupRequest, data)
     size, tensors = message.batch_size, message.features
-    limits.check_sizes(size, max(len(tensors) - 1, 0), 0)
+    if len(tensors) > 2:  # Before a loop over what may be millions.
+        limits.check_sizes(size, len(tensors) - 1, 0)
     limits.check_sizes(size, sum([len(tensor.keys) for tensor in tensors]), 0)
     if message.value_type not in VALUE_TYPES:
         raise InvalidRequest(f"value_type {message.value_type} is not known to this router")
@@ -68,9 +69,11 @@ def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) ->
         "fp16" if message.value_type == VALUE_TYPE_FLOAT16 else "fp32",
         message.allow_partial,
     )
-    batches = [_decode_batch(tensor, size) for tensor in tensors]
-    parts = [part for batch in batches for part in batch._by_batch_size()]
-    is_variable = any(batch.batch_size_per_key for batch in batches)
+    parts, is_variable = [], False
+    for tensor in tensors:
+        batch = _decode_batch(tensor, size)
+        parts += batch._by_batch_size()
+        is_variable |= bool(batch.batch_size_per_key)
     return Request(parts, size, options, request_ids, is_variable)
 
 
