@@ -54,6 +54,7 @@ def test_every_form_gives_the_same_batch(tmp_path, write, count):
         (text(""), "it holds no request"),
         (text(json.dumps(REQUEST) + "\n{oops"), "it is not JSON.*line 2 column 2"),
         (text(json.dumps([REQUEST, {"features": {"a": [[1.5]]}}])), "request 2: feature 'a': 1.5"),
+        (text('{"features": {"a": [[1]], "a": [[2]]}}'), "'a' is given twice"),
         (lambda file: file.write(b"\xff\xfe\x00"), "it is not JSON"),
         (npz(values=VALUES), "it must hold `keys`, `values`"),
         (npz(keys=KEYS, values=VALUES, lengths=[1, 1]), ".*the lengths sum to 2"),

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,8 @@ from tests.store.models import (
     write,
     write_zeros,
 )
+from tests.support.cluster import run
+from tests.support.versions import History
 
 
 @pytest.fixture
@@ -177,3 +180,12 @@ def test_the_commands_say_what_they_did(tmp_path, directory, monkeypatch, capsys
     assert shardbag("prune", "--keep=0") == "error: at least 1 version must be kept, not 0\n"
     assert shardbag("prune", "--keep=1") == "Removed: 2-4. Kept: 1, 5.\n"
     assert shardbag("activate", "latest") == "Following the newest version, which is 5.\n"
+
+
+def test_a_suggested_command_can_be_pasted_into_a_shell(tmp_path):
+    path = History(tmp_path / "my model; $(x)").path
+    printed = run("activate", path, 1).stdout
+    with pytest.raises(InvalidModel) as refusal:
+        publish_update(path, {})
+    for text in (printed, str(refusal.value)):
+        assert shlex.split(text.split("`")[1]) == ["shardbag", "activate", str(path), "latest"]

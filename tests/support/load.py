@@ -1,15 +1,16 @@
 """Steady lookups in the background, each compared with the reference."""
 
-import threading
-import time
+from functools import partial
+from itertools import count
 
 import numpy as np
 
 from shardbag import Client
+from tests.support.callers import Callers
 from tests.support.cluster import wait_until
 
 
-class Load:
+class Load(Callers):
     """A routed and a direct client. Leaving it asserts that no answer was wrong."""
 
     def __init__(self, reference, address, keys=None, modes=(False, True), lookup=None, **options):
@@ -17,45 +18,28 @@ class Load:
         requests = [reference.request(random, size, keys) for size in (1, 2, 3, 5, 8, 13, 40)]
         self._cases = [(request, reference.outputs(*request)) for request in requests]
         self._lookup = lookup or {}
-        self.clients = [Client(address, 20, direct=direct, **options) for direct in modes]
-        self.errors, self.wrong, self.missing = [], [], set()
+        self.wrong, self.missing = [], set()
         self._answered = [0] * (2 * len(modes))
-        self._stop = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._call, args=(number,), daemon=True)
-            for number in range(len(self._answered))
-        ]
+        super().__init__(
+            [Client(address, 20, direct=direct, **options) for direct in modes],
+            [partial(self._call, n, count(n + 1)) for n in range(len(self._answered))],
+        )
 
-    def _call(self, number):
-        client, turn = self.clients[number // 2], number
-        while not self._stop.is_set():
-            request, expected = self._cases[(turn := turn + 1) % len(self._cases)]
-            try:
-                pooled = client.lookup(*request, **self._lookup)
-                if not _is_right(pooled, expected):
-                    self.wrong.append((request, pooled))
-                self.missing.add(tuple(pooled.missing))
-                self._answered[number] += 1
-            except Exception as error:
-                self.errors.append(error)
-            time.sleep(0.004)
+    def _call(self, number, turns):
+        request, expected = self._cases[next(turns) % len(self._cases)]
+        pooled = self.clients[number // 2].lookup(*request, **self._lookup)
+        if not _is_right(pooled, expected):
+            self.wrong.append((request, pooled))
+        self.missing.add(tuple(pooled.missing))
+        self._answered[number] += 1
 
     def advance(self, answers=5):
         """Waits until every caller has had this many more answers."""
         goals = [count + answers for count in self._answered]
         wait_until(lambda: np.all(np.array(self._answered) >= goals), "every caller is answered")
 
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
     def __exit__(self, *exception):
-        self._stop.set()
-        for thread in self._threads:
-            thread.join()
-        for client in self.clients:
-            client.close()
+        super().__exit__(*exception)
         print(*self.errors[:5], sep="\n")  # pytest shows it when the test has failed
         assert not self.wrong
 

@@ -1,9 +1,9 @@
 """A model that changes, and lookups that are each compared with the version that they name."""
 
 import shutil
-import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from shardbag.core.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.updates import publish_update
 from shardbag.store.write import write_model
+from tests.support.callers import Callers
 from tests.support.cluster import wait_until
 
 ROWS = 64
@@ -122,27 +123,18 @@ def held_by(router):
     }
 
 
-class Traffic:
+class Traffic(Callers):
     """A routed and a direct caller. Leaving it asserts that no lookup failed or was wrong."""
 
     def __init__(self, history, address, **lookup):
         self._history, self._lookup = history, lookup
-        self._clients = [Client(address, 30, direct=direct) for direct in (False, True)]
-        self._answers = [[] for _ in self._clients]
-        self._errors = []
-        self._stop = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._call, args=pair, daemon=True)
-            for pair in zip(self._clients, self._answers, strict=True)
-        ]
+        clients = [Client(address, 30, direct=direct) for direct in (False, True)]
+        self._answers = [[] for _ in clients]
+        pairs = zip(clients, self._answers, strict=True)
+        super().__init__(clients, [partial(self._call, *pair) for pair in pairs])
 
     def _call(self, client, answers):
-        while not self._stop.is_set():
-            try:
-                answers.append(self._history.check(client, **self._lookup))
-            except Exception as error:
-                self._errors.append(error)
-            time.sleep(0.004)
+        answers.append(self._history.check(client, **self._lookup))
 
     def reach(self, version, answers=1):
         """Until each caller has had this many more answers, the last of them from this version."""
@@ -164,18 +156,9 @@ class Traffic:
         ]
 
     def _raise_first_error(self):
-        if self._errors:
-            raise self._errors[0]
-
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
+        if self.errors:
+            raise self.errors[0]
 
     def __exit__(self, *exception):
-        self._stop.set()
-        for thread in self._threads:
-            thread.join()
-        for client in self._clients:
-            client.close()
+        super().__exit__(*exception)
         self._raise_first_error()

@@ -1,12 +1,17 @@
 """Row updates under load, with processes killed meanwhile."""
 
 import multiprocessing
+import os
+import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
-from shardbag import Client
-from tests.support.cluster import Cluster, wait_until
+from shardbag import Client, Unavailable
+from tests.support.cluster import Cluster, router, shard, wait_until
+from tests.support.faults import frozen, wait_state
 from tests.support.versions import QUICK, Traffic, held_by, publish_without_end
 
 
@@ -65,3 +70,34 @@ def test_publishers_and_replicas_are_killed_at_random_moments(history):
                 publisher.join()
             up.wait_whole()
             traffic.reach(newest(), answers=5)
+
+
+def test_a_lookup_waits_for_a_replica_that_is_one_update_behind(history, tmp_path):
+    # The slow replica has a copy of the directory, in which the update's rows are a pipe.
+    copy, staged = shutil.copytree(history.path, tmp_path / "copy"), tmp_path / "staged"
+    with (
+        shard(history.path, 0, 1, *QUICK) as quick,
+        shard(copy, 0, 1, *QUICK) as slow,
+        router([quick, slow]) as front,
+        Client(front.wait_ready().address, 30) as client,
+        ThreadPoolExecutor() as threads,
+    ):
+        wait_state(front, slow, "serving")
+        wait_state(front, quick, "serving")
+        with frozen(front):  # Its lease would have the slow one try before the pipe is there.
+            data = history.directory.manifest(history.update()).data_path
+            shutil.copytree(history.path / "2", staged, ignore=shutil.ignore_patterns("rows-*"))
+            os.mkfifo(staged / os.path.basename(data))
+            staged.rename(copy / "2")
+        wait_until(lambda: history.check(client) == 2, "the update is served")
+        history.check(client, version=2)
+        quick.kill()
+        wait_state(front, quick, "down")
+        with pytest.raises(Unavailable, match="no live replica"):
+            history.check(client, version=2)  # It does not wait for ever.
+
+        wait_until(lambda: front.metric("shardbag_queued_requests") == 0, "the router is idle")
+        lookup = threads.submit(history.check, client, version=2)
+        wait_until(lambda: front.metric("shardbag_queued_requests") == 1, "the lookup waits")
+        (copy / data).write_bytes((history.path / data).read_bytes())
+        assert lookup.result() == 2

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from shardbag.core import strict_json
 from shardbag.core.errors import InvalidModel
 from shardbag.core.schema import first_repeated
 
@@ -44,7 +45,7 @@ def read_document(path: Path) -> Any:
         raise InvalidModel("it is too large to be the YAML or JSON file that is expected here")
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(data, object_pairs_hook=_without_repeats)
+            return strict_json.loads(data)
         return yaml.load(data, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
@@ -52,13 +53,9 @@ def read_document(path: Path) -> Any:
         raise InvalidModel(f"not valid YAML: {line}{problem}") from None
     except (yaml.YAMLError, UnicodeError):
         raise InvalidModel("it is not YAML or JSON text; save it as UTF-8") from None
+    except strict_json.RepeatedKey as error:
+        raise InvalidModel(f"{error} in one object") from None
     except json.JSONDecodeError as error:
         raise InvalidModel(f"not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidModel(f"cannot parse it: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if twice := first_repeated(key for key, _ in pairs):
-        raise InvalidModel(f"{twice!r} is given twice in one object")
-    return dict(pairs)

@@ -13,6 +13,7 @@ import numpy as np
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.json_lookup import read_fields, request_from
+from shardbag.core.strict_json import RepeatedKey, without_repeats
 
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK", b"\x80"
 _ARRAYS = ("keys", "values", "lengths", "offsets")
@@ -65,12 +66,14 @@ def _from_json(data: bytes) -> Iterator[JaggedBatch]:
 
 def _documents(data: bytes) -> Iterator[Any]:
     """The requests of one JSON text, or of several in a row. Each may be a list of requests."""
-    decoder, at = json.JSONDecoder(), 0
+    decoder, at = json.JSONDecoder(object_pairs_hook=without_repeats), 0
     try:
         text = data.decode("utf-8-sig")
         while (space := _SPACE.match(text, at)) and space.end() < len(text):
             document, at = decoder.raw_decode(text, space.end())
             yield from document if isinstance(document, list) else [document]
+    except RepeatedKey as error:
+        raise InvalidRequest(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(
             f"it is not JSON, JSON Lines, .npz or from torch.save ({error})"

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from shardbag.cli.text import command
 from shardbag.core.errors import InvalidModel
 
 
@@ -21,8 +22,8 @@ def activate_command(
     activation = ModelDirectory(model_dir).activate(None if version == "latest" else int(version))
     if activation.is_pinned:
         typer.echo(
-            f"Pinned version {activation.version}. Until `shardbag activate {model_dir} latest`, "
-            "new versions wait and row updates are refused."
+            f"Pinned version {activation.version}. New versions wait, and row updates are "
+            f"refused, until {command('activate', model_dir, 'latest')}."
         )
     else:
         typer.echo(f"Following the newest version, which is {activation.version}.")

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from shardbag.cli.text import command
+
 
 def compact_command(
     model_dir: Annotated[str, typer.Argument(help="A model directory, or its s3:// URL.")],
@@ -20,6 +22,5 @@ def compact_command(
     if manifest.parent is not None:
         typer.echo(f"Version {manifest.version} adds the row updates that arrived meanwhile.")
     if (wanted := directory.wanted()).is_pinned:
-        typer.echo(
-            f"Version {wanted.version} stays pinned until `shardbag activate {model_dir} latest`."
-        )
+        unpin = command("activate", model_dir, "latest")
+        typer.echo(f"Version {wanted.version} stays pinned until {unpin}.")

@@ -12,7 +12,7 @@ import typer
 import uvloop
 from numpy.typing import NDArray
 
-from shardbag.cli.plan import print_plan
+from shardbag.cli.show_plan import print_plan
 from shardbag.client.async_client import AsyncClient
 from shardbag.core.errors import Error, Unavailable
 from shardbag.core.pooled import Pooled

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardbag.cli.import_ import TrustOption
+from shardbag.cli.import_options import TrustOption
 from shardbag.cli.show_model import show_model
 from shardbag.core.errors import InvalidModel
 from shardbag.store.directory import ModelDirectory

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from shardbag.cli.text import command
+
 
 def prune_command(
     model_dir: Annotated[str, typer.Argument(help="A model directory, or its s3:// URL.")],
@@ -19,7 +21,7 @@ def prune_command(
     if (updates := len(directory.chain(directory.newest().version)) - 1) >= keep:
         typer.echo(
             f"The newest version needs a full one and {updates} more; "
-            f"`shardbag compact {model_dir}` folds them into one."
+            f"{command('compact', model_dir)} folds them into one."
         )
 
 

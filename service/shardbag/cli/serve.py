@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardbag.cli.groups import as_arguments
-from shardbag.cli.import_ import ConfigOption, DtypeOption, PoolingOption, TrustOption, run_import
+from shardbag.cli.import_ import run_import
+from shardbag.cli.import_options import ConfigOption, DtypeOption, PoolingOption, TrustOption
 from shardbag.cli.options import option
 from shardbag.cli.router import make_router
 from shardbag.cli.running import run_server

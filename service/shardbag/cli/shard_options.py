@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardbag.cli.options import option
-from shardbag.cli.plan import MemoryOption, ShardingOption
+from shardbag.cli.plan_options import MemoryOption, ShardingOption
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
 from shardbag_shards.kernels.room import DEFAULT_GPU_SHARE
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
+from shardbag.cli.text import in_columns, printable
 from shardbag.core.errors import InvalidModel
 from shardbag.core.schema import Schema
 from shardbag.core.sizes import format_bytes
@@ -69,7 +70,6 @@ def _check_blocks(directory: ModelDirectory, manifest: Manifest) -> None:
 
 
 def print_tables(schema: Schema, errors: Sequence[str] = ()) -> None:
-    """One line a table, never wrapped or cut, since names must be readable in logs too."""
     if not schema.tables:
         typer.echo("No tables.")
         return
@@ -89,11 +89,4 @@ def print_tables(schema: Schema, errors: Sequence[str] = ()) -> None:
     if errors:
         for line, error in zip(lines, ["error", *errors], strict=True):
             line.insert(5, error)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def printable(name: str) -> str:
-    """Keeps a name's control characters away from the terminal."""
-    return name if name.isprintable() else repr(name)
+    typer.echo("\n".join(in_columns(lines)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from shardbag.cli.options import Address, Connection
-from shardbag.cli.show_model import printable
+from shardbag.cli.text import in_columns, printable
 from shardbag.client.sync_client import Client
 from shardbag.core.errors import Unavailable
 from shardbag.core.sizes import format_bytes
@@ -34,9 +34,7 @@ def _describe(status: dict[str, Any]) -> list[str]:
             f"Model {status['model_name']!r}, version {status['version']}, "
             f"on {status['num_shards']} shard(s), plan {status['plan_id']}"
         )
-    rows = [_HEADINGS, *map(_row, status["replicas"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += in_columns([_HEADINGS, *map(_row, status["replicas"])])
     lines += [f"{r['address']}: {r['problem']}" for r in status["replicas"] if r["problem"]]
     return list(map(printable, lines))
 

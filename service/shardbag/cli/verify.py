@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardbag.cli.import_ import (
+from shardbag.cli.import_options import (
     CheckpointArgument,
     ConfigOption,
     DtypeOption,
@@ -13,6 +13,7 @@ from shardbag.cli.import_ import (
     TrustOption,
 )
 from shardbag.cli.options import Address, Connection
+from shardbag.cli.text import in_columns, printable
 from shardbag.core.errors import Error
 
 if TYPE_CHECKING:
@@ -71,15 +72,9 @@ def verify_command(
 
 
 def _print_report(report: "Report") -> None:
-    from shardbag.cli.show_model import printable
-
     lines = [["table", "dtype", "ids", "error", "unexplained", "result"]]
     lines += [[printable(table.name), table.dtype, *_outcome(table)] for table in report.tables]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-    for note in report.notes:
-        typer.echo(note)
+    typer.echo("\n".join([*in_columns(lines), *report.notes]))
 
 
 def _outcome(table: "TableResult") -> list[str]:

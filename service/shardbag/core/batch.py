@@ -195,10 +195,13 @@ class JaggedBatch:
         """The keys, in batches that are not variable."""
         if (sizes := self.batch_size_per_key) is None:
             return [self] if self.keys else []
-        if len(distinct := dict.fromkeys(sizes)) == 1:
+        if len(set(sizes)) == 1:
             return [self._unchecked(self.keys, self.values, self.lengths, self.weights, sizes[0])]
         self._check()
-        return self._take(*([k for k, n in enumerate(sizes) if n == size] for size in distinct))
+        groups: dict[int, list[int]] = {}
+        for key, size in enumerate(sizes):
+            groups.setdefault(size, []).append(key)
+        return self._take(*groups.values())
 
     def __repr__(self) -> str:
         return (

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardbag.core import strict_json
 from shardbag.core.errors import InvalidRequest
 from shardbag.core.features import make_options, make_request
 from shardbag.core.pooled import Floats, Pooled
 from shardbag.core.request import Request
-from shardbag.core.schema import first_repeated
 
 _FIELDS = (
     *("features", "weights", "inverse_indices", "batch_size"),
@@ -22,7 +22,9 @@ _VALUES_PER_CHUNK = 8192
 def read_fields(text: bytes | bytearray) -> dict[str, Any]:
     """The request's fields, less those that are null."""
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = strict_json.loads(text)
+    except strict_json.RepeatedKey as error:
+        raise InvalidRequest(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the request is not valid JSON: {error}") from None
     if not isinstance(document, dict):
@@ -83,9 +85,3 @@ def _rows(values: Floats) -> Iterator[str]:
     for start in range(0, len(values), step):
         yield (", " if start else "[") + json.dumps(values[start : start + step].tolist())[1:-1]
     yield "]" if len(values) else "[]"
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if (twice := first_repeated(name for name, _ in pairs)) is not None:
-        raise InvalidRequest(f"{twice!r:.200} is given twice")
-    return dict(pairs)

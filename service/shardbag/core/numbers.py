@@ -71,19 +71,23 @@ def flat_rows(matrix: Any, what: str) -> Any:
         ) from None
 
 
-def _as_vector(given: Any, what: str) -> NDArray[Any]:
-    if type(given) is np.ndarray and given.ndim == 1:
-        return given
+def as_array(given: Any, what: str) -> NDArray[Any]:
+    """From an array, a torch tensor on any device, or lists."""
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
-        # NumPy would drop the mask, and padding would be looked up as ids.
+        # NumPy would drop the mask, and padding would pass for data.
         raise InvalidRequest(f"{what} must not have masked items; leave them out instead")
     try:
-        if hasattr(given, "detach"):  # a torch tensor, on any device
+        if hasattr(given, "detach"):
             given = given.detach().cpu()
+            # NumPy has no bfloat16.
             given = (given.float() if given.is_floating_point() else given).numpy()
-        array = np.asarray(given)
+        return np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{what} cannot be read as an array: {error}") from None
+
+
+def _as_vector(given: Any, what: str) -> NDArray[Any]:
+    array = given if type(given) is np.ndarray else as_array(given, what)
     if array.ndim != 1:
         raise InvalidRequest(f"{what} must be a flat array, but its shape is {list(array.shape)}")
     return array

@@ -74,6 +74,10 @@ class Table:
             return "a ZCH table is mapped on its shard, so it cannot be row_wise"
         return None
 
+    def position_weights_of(self, feature: str) -> tuple[float, ...]:
+        """Empty where the feature has none."""
+        return dict(zip(self.feature_names, self.position_weights, strict=False)).get(feature, ())
+
     @property
     def row_bytes(self) -> int:
         return row_bytes(self.dtype, self.embedding_dim)

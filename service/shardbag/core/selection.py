@@ -20,8 +20,7 @@ class Selected(NamedTuple):
 
     @property
     def position_weights(self) -> tuple[float, ...]:
-        weights = self.table.position_weights
-        return weights[self.table.feature_names.index(self.feature)] if weights else ()
+        return self.table.position_weights_of(self.feature)
 
 
 def select_outputs(schema: Schema, signature: Signature) -> list[Selected]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidRequest
+from shardbag.core.jagged import take_runs
 from shardbag.loadgen.workload import Arrays, Feature, Request, by_weighting
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -63,19 +64,12 @@ def replay(trace: Trace, features: Sequence[Feature], batch_size: int) -> list[R
         cuts = []
         for first in range(0, samples - batch_size + 1, batch_size):
             bags = lengths[group, first : first + batch_size]
-            at = _ranges(starts[group, first], bags.sum(axis=1))
-            scores = None if weights is None else weights[at]
-            cuts.append(Arrays(keys, trace.indices[at], bags.ravel(), scores))
+            runs = starts[group, first], bags.sum(axis=1)
+            scores = None if weights is None else take_runs(weights, *runs)
+            cuts.append(Arrays(keys, take_runs(trace.indices, *runs), bags.ravel(), scores))
         return cuts
 
     return list(zip(*map(cut, by_weighting(features)), strict=True))
-
-
-def _ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Starts [4, 9] and counts [2, 3] give [4, 5, 9, 10, 11]."""
-    positions = np.arange(counts.sum(), dtype=np.int64)
-    positions += np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    return positions
 
 
 def _check_layout(trace: Trace, num_features: int) -> int:

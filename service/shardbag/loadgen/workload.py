@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Schema, Table
+from shardbag.core.schema import Schema
 
 # Requests are made before the clock starts, and sent in a cycle. The pool is large enough that
 # its rows do not stay in a CPU cache, and small enough to make in a fraction of a second.
@@ -62,17 +62,12 @@ def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature
         )
     features = []
     for (name, tables), ids in zip(tables_of.items(), ids_per_bag, strict=True):
-        longest = min(filter(None, (_positions(table, name) for table in tables)), default=None)
+        positions = [len(table.position_weights_of(name)) for table in tables]
+        longest = min(filter(None, positions), default=None)
         rows = min(table.num_embeddings for table in tables)
         weighted, is_raw = schema.takes_weights(name), all(t.ids != "exact" for t in tables)
         features.append(Feature(name, rows, min(ids, longest or ids), weighted, longest, is_raw))
     return features
-
-
-def _positions(table: Table, feature: str) -> int:
-    """0 where the feature has no position weights."""
-    weights = table.position_weights
-    return len(weights[table.feature_names.index(feature)]) if weights else 0
 
 
 def by_weighting(features: Sequence[Feature]) -> list[list[int]]:

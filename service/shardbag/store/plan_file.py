@@ -1,13 +1,13 @@
 """Reads a saved plan: the JSON of `shardbag plan --json`, perhaps edited since."""
 
-import json
 import reprlib
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardbag.core import strict_json
 from shardbag.core.errors import InvalidModel
 from shardbag.core.plan import Piece, Plan
-from shardbag.core.schema import Schema, first_repeated
+from shardbag.core.schema import Schema
 
 T = TypeVar("T")
 
@@ -30,20 +30,15 @@ def _document(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InvalidModel("it is too large to be a plan")
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return strict_json.loads(path.read_bytes())
+    except strict_json.RepeatedKey as error:
+        raise InvalidModel(str(error)) from None
     except OSError as error:
         raise InvalidModel(f"cannot read it: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidModel(
             f"it is not JSON ({error}); save one with `shardbag plan --json`"
         ) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        raise InvalidModel(f"{first_repeated(key for key, _ in pairs)!r} is given twice")
-    return entries
 
 
 def _plan(document: Any) -> Plan:

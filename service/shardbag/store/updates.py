@@ -1,5 +1,6 @@
 """Row updates: versions that hold only the rows that changed."""
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.core.errors import InvalidModel, InvalidRequest
-from shardbag.core.numbers import as_integers
+from shardbag.core.numbers import as_array, as_integers
 from shardbag.core.schema import Schema, Table
 from shardbag.store.blocks import blocks_of, check_size
 from shardbag.store.datafile import Update, update_tensors
@@ -74,7 +75,7 @@ def _parent(directory: ModelDirectory) -> Manifest:
     if (pinned := directory.records.latest().pinned) is not None:
         raise InvalidModel(
             f"{directory} is pinned to version {pinned}, so it takes no row updates; "
-            f"run `shardbag activate {directory} latest` first"
+            f"run `shardbag activate {shlex.quote(str(directory))} latest` first"
         )
     parent = directory.newest()
     directory.check_size(parent)
@@ -128,12 +129,9 @@ def _row_ids(table: Table, given: Any) -> NDArray[np.int64]:
 def _values(table: Table, given: Any) -> NDArray[Any]:
     subject = f"the rows of table {table.name!r}"
     try:
-        if hasattr(given, "detach"):  # a torch tensor, on any device; NumPy has no bfloat16
-            given = given.detach().cpu()
-            given = (given.float() if given.is_floating_point() else given).numpy()
-        rows = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidModel(f"{subject} cannot be read as an array: {error}") from None
+        rows = as_array(given, subject)
+    except InvalidRequest as error:
+        raise InvalidModel(str(error)) from None
     # Bytes are most likely rows that are quantized already.
     if rows.dtype.kind not in "fi":
         raise InvalidModel(f"{subject} must be floats, not {rows.dtype}")

@@ -32,8 +32,7 @@ def check_table(own: Table, name: str, schema: Schema, where: str, *, is_plain: 
 
 
 def position_weights(table: Table, features: tuple[str, ...]) -> list[tuple[float, ...]]:
-    by_feature = dict(zip(table.feature_names, table.position_weights, strict=False))
-    return [by_feature.get(feature, ()) for feature in features]
+    return list(map(table.position_weights_of, features))
 
 
 def _facts(table: Table, features: tuple[str, ...]) -> dict[str, Any]:

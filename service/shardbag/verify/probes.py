@@ -39,8 +39,8 @@ def probe_bags(
         edges = [-1, table.num_embeddings, _INT64.min, _INT64.max]
         raw = random.integers(_INT64.min, _INT64.max, 16)
         ids = np.concatenate([ids, np.array(edges, np.int64), raw])
-    for index, feature in enumerate(table.feature_names):
-        limit = len(table.position_weights[index]) if table.position_weights else 0
+    for feature in table.feature_names:
+        limit = len(table.position_weights_of(feature))
         several = np.minimum([0, 2, 2, 3, 5, limit or 8], limit or 8)
         lengths = np.concatenate([np.ones(len(ids), np.int64), several])
         yield Bags(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)

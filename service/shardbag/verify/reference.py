@@ -66,9 +66,7 @@ class Reference:
         return ids
 
     def _position_weights(self, bags: Bags) -> Floats:
-        table = self._table
-        by_feature = dict(zip(table.feature_names, table.position_weights, strict=False))
-        if not (weights := by_feature.get(bags.feature)):
+        if not (weights := self._table.position_weights_of(bags.feature)):
             return np.ones(len(bags.ids))
         starts = bags.lengths.cumsum() - bags.lengths
         positions: Ids = np.arange(len(bags.ids)) - np.repeat(starts, bags.lengths)
