@@ -44,6 +44,7 @@ class Pair:
         self.events += self.server.receive_data(data)
 
     def writelines(self, chunks):
+        assert all(chunks), "asyncio 3.12 and later never finish writing an empty chunk"
         self.write(b"".join(chunks))
 
     def is_closing(self):
@@ -157,6 +158,21 @@ def test_long_headers_cross_in_several_frames_both_ways():
     assert pair.client.headers["long"] == token
 
 
+def test_the_token_stays_out_of_an_applications_debug_log(caplog):
+    with caplog.at_level("DEBUG"):
+        pair = Pair(token="secret")
+    assert not [record for record in caplog.records if record.funcName in ("add", "encode")]
+    (request,) = pair.seen(events.RequestReceived)
+    assert not any(header.indexable for header in request.headers)
+
+
+@pytest.mark.parametrize("size", [126, 127, 128, 254, 255, 256, 16_510, 16_511])
+def test_a_header_may_have_any_length(size):
+    token = "x" * (size - len("Bearer "))
+    (request,) = Pair(token=token).seen(events.RequestReceived)
+    assert dict(request.headers)["authorization"] == f"Bearer {token}"
+
+
 def test_headers_may_have_padding_and_a_priority():
     pair = Pair()
     pair.deliver()
@@ -179,7 +195,9 @@ def test_the_status_ends_the_call_after_its_messages():
     pair.deliver()
     assert pair.messages == [b"last"]
     assert pair.endings == [(StatusCode.RESOURCE_EXHAUSTED, "ü 5%")]
-    assert pair.is_aborted
+    assert not pair.is_aborted  # In the midst of a read, that would break asyncio's TLS.
+    pair.client.http2.close()
+    assert pair.is_aborted and len(pair.endings) == 1
 
 
 @pytest.mark.parametrize(

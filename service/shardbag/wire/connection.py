@@ -96,7 +96,7 @@ class Connection:
             self._close(ConnectionLost(f"the connection to {self.address} was closed"))
             for job in jobs:
                 job.cancel()
-            self._stream.http2.close("it is no longer needed")
+            self._stream.http2.close()
 
     def send(self, call: Outgoing, listener: Listener) -> int:
         call_id = next(self._ids)

@@ -55,23 +55,25 @@ class GrpcStream:
         loop = asyncio.get_running_loop()
         family = socket.AF_INET6 if ":" in self._address.host else socket.AF_INET
         try:
-            with socket.socket(family) as link:
+            # asyncio turns Nagle's algorithm off only if the protocol is named.
+            with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as link:
                 link.setblocking(False)
                 await loop.sock_connect(link, tuple(self._address))
                 # Only now, since loading the system's CAs is too slow for each redial.
                 tls = self._security.client_context()
+                name = self._server_name.removesuffix(".")  # Certificates leave out DNS's root.
                 await loop.create_connection(
                     lambda: self.http2,
                     sock=link.dup(),
                     ssl=tls,
-                    server_hostname=None if tls is None else self._server_name,
+                    server_hostname=None if tls is None else name,
                 )
         except ConnectionRefusedError:
             self._end(StatusCode.UNAVAILABLE, "nothing is listening there")
         except Error as error:  # A certificate file may be missing while it is being replaced.
             self._end(StatusCode.UNAVAILABLE, str(error))
         except (OSError, ValueError) as error:
-            self.http2.close(str(error) or type(error).__name__)
+            self.http2.end(str(error) or type(error).__name__)
 
     def write(self, message: bytes) -> None:
         self.http2.write(_PREFIX.pack(0, len(message)) + message)
@@ -86,7 +88,7 @@ class GrpcStream:
         elif headers.get("content-type", "").startswith("application/grpc"):
             self.headers = headers
         else:
-            self.http2.close("it sent headers that are not gRPC's")
+            self.http2.end("it sent headers that are not gRPC's")
 
     def space(self) -> memoryview:
         return self._target[self._filled :]
@@ -113,7 +115,7 @@ class GrpcStream:
 
     def _end(self, code: StatusCode, details: str) -> None:
         self._code = code
-        self.http2.close(details)
+        self.http2.end(details)
 
 
 def allocate(size: int) -> memoryview:

@@ -49,7 +49,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         """Whether all that was written has gone to the socket, or nearly."""
         self._request_headers, self._receiver = headers, receiver
         self._transport: asyncio.Transport | None = None
-        self._is_closed = self._is_paused = self._has_settings = self._reads_in_place = False
+        self._has_ended = self._is_paused = self._has_settings = self._reads_in_place = False
 
         self._scratch, self._held = memoryview(bytearray(_SCRATCH_BYTES)), 0
         self._data_left = self._padding_left = self._unacknowledged = 0
@@ -65,18 +65,23 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._unsent = memoryview(data)
         self._send_data()
 
-    def close(self, why: str) -> None:
-        was_closed, self._is_closed, self.is_writable = self._is_closed, True, False
-        if self._transport is not None:
-            self._transport.abort()
-        if not was_closed:
-            self._unsent = _NOTHING
+    def end(self, why: str) -> None:
+        """Tells the receiver, once. Whoever owns the stream must then `close` it."""
+        if not self._has_ended:
+            self._has_ended, self.is_writable, self._unsent = True, False, _NOTHING
             self._receiver.ended(why)
+
+    def close(self) -> None:
+        """Never from the receiver: asyncio's TLS breaks if it is aborted in the midst of a read."""
+        self.end("it is no longer needed")
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        if self._is_closed:
-            self._transport.abort()
+        if self._has_ended:
+            self.close()
             return
         settings = {
             _ENABLE_PUSH: 0,
@@ -86,16 +91,20 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._transport.write(_PREFACE)
         self._send(_SETTINGS, 0, _CONNECTION, b"".join(_SETTING.pack(*s) for s in settings.items()))
         self._send(_WINDOW_UPDATE, 0, _CONNECTION, _WORD.pack(WINDOW_BYTES - _DEFAULT_WINDOW))
-        # Never indexed, so that no proxy keeps the token in a compression table.
-        block = hpack.Encoder().encode([(*header, True) for header in self._request_headers])
+        block = _encode_headers(self._request_headers)
         for start in range(0, len(block), _DEFAULT_FRAME_BYTES):
             stop = start + _DEFAULT_FRAME_BYTES
             flags = _END_HEADERS if stop >= len(block) else 0
             self._send(_CONTINUATION if start else _HEADERS, flags, _STREAM, block[start:stop])
         self._resume()
 
+    def eof_received(self) -> None:
+        # Before `connection_lost`, the transport would wait to send all that it holds.
+        self.end("the connection was closed")
+
     def connection_lost(self, error: Exception | None) -> None:
-        self.close(str(error or "") or "the connection was closed")
+        self._transport = None  # To abort it now would make asyncio close it twice.
+        self.end(str(error or "") or "the connection was closed")
 
     def pause_writing(self) -> None:
         self._is_paused, self.is_writable = True, False
@@ -115,14 +124,14 @@ class Http2Stream(asyncio.BufferedProtocol):
         try:
             if not self._reads_in_place:
                 self._read_frames(self._scratch[: self._held + count])
-            elif not self._is_closed:
+            elif not self._has_ended:
                 self._data_left -= count
                 self._receiver.filled(count)
         except (ValueError, struct.error, hpack.HPACKError) as error:
-            self.close(f"it sent a malformed frame: {error}")
+            self.end(f"it sent a malformed frame: {error}")
 
     def _read_frames(self, unread: memoryview) -> None:
-        while unread and not self._is_closed:
+        while unread and not self._has_ended:
             if self._data_left:
                 space = self._receiver.space()
                 used = min(self._data_left, len(unread), len(space))
@@ -135,7 +144,7 @@ class Http2Stream(asyncio.BufferedProtocol):
             elif len(unread) < _HEAD.size or not (used := self._read_frame(unread)):
                 break
             unread = unread[used:]
-        self._held = 0 if self._is_closed else len(unread)
+        self._held = 0 if self._has_ended else len(unread)
         if self._held:
             self._scratch[: self._held] = unread
 
@@ -144,7 +153,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         word, flags, stream = _HEAD.unpack_from(unread)
         size, kind, stream = word >> 8, word & 255, stream & _31_BITS
         if not self._has_settings and kind != _SETTINGS:
-            self.close("it does not speak HTTP/2")
+            self.end("it does not speak HTTP/2")
         elif kind == _DATA:
             return self._begin_data(size, flags, stream, unread)
         elif (end := _HEAD.size + size) <= len(unread):
@@ -164,7 +173,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         if stream != _STREAM or self._data_left < 0:
             raise ValueError(f"DATA of {size} bytes, {padding} of them padding, on stream {stream}")
         if flags & _END_STREAM:
-            self.close("the stream ended with no status")
+            self.end("the stream ended with no status")
         self._unacknowledged += size
         if self._unacknowledged >= WINDOW_BYTES // 2:
             for target in (_CONNECTION, _STREAM):
@@ -186,12 +195,12 @@ class Http2Stream(asyncio.BufferedProtocol):
         elif kind in (_HEADERS, _CONTINUATION):
             self._read_headers(kind, flags, body)
         elif kind == _RST_STREAM:
-            self.close(f"the stream was reset, with HTTP/2 error {_WORD.unpack(body)[0]}")
+            self.end(f"the stream was reset, with HTTP/2 error {_WORD.unpack(body)[0]}")
         elif kind == _GOAWAY:
             last_stream, code = struct.unpack_from(">II", body)
             # A graceful one lets the stream run to its end.
             if code or last_stream & _31_BITS < _STREAM:
-                self.close(f"it is going away, with HTTP/2 error {code}: {bytes(body[8:208])!r}")
+                self.end(f"it is going away, with HTTP/2 error {code}: {bytes(body[8:208])!r}")
 
     def _apply_settings(self, body: memoryview) -> None:
         self._has_settings = True
@@ -221,7 +230,7 @@ class Http2Stream(asyncio.BufferedProtocol):
             headers = self._decoder.decode(block)
             self._receiver.headers_received({str(each[0]): str(each[1]) for each in headers})
             if self._is_last_block:
-                self.close("the stream ended with no status")
+                self.end("the stream ended with no status")
 
     def _resume(self) -> None:
         self._send_data()
@@ -238,8 +247,26 @@ class Http2Stream(asyncio.BufferedProtocol):
             windows[_CONNECTION] -= size
             windows[_STREAM] -= size
             self._send(_DATA, 0, _STREAM, unsent[:size])
-        self.is_writable = not (self._unsent or self._is_paused or self._is_closed)
+        self.is_writable = not (self._unsent or self._is_paused or self._has_ended)
 
     def _send(self, kind: int, flags: int, stream: int, body: bytes | memoryview) -> None:
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.writelines([_HEAD.pack(len(body) << 8 | kind, flags, stream), body])
+            head = _HEAD.pack(len(body) << 8 | kind, flags, stream)
+            # From Python 3.12, asyncio spins on an empty chunk.
+            self._transport.writelines([head, body] if body else [head])
+
+
+def _encode_headers(headers: Sequence[tuple[str, str]]) -> bytes:
+    """As literals that no proxy may index (RFC 7541, 6.2.3). hpack would log the token."""
+    return b"".join(b"\x10" + _literal(name) + _literal(value) for name, value in headers)
+
+
+def _literal(text: str) -> bytes:
+    data = text.encode()
+    if len(data) < 127:
+        return bytes([len(data)]) + data
+    size, rest = [127], len(data) - 127
+    while rest >= 128:
+        size.append(rest & 127 | 128)
+        rest >>= 7
+    return bytes([*size, rest]) + data

@@ -28,6 +28,10 @@ class Tls:
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
             raise Error("a TLS certificate and its key must be given together")
+        try:
+            (self.server_name or "").encode("idna")
+        except UnicodeError:
+            raise Error(f"the TLS server name {self.server_name!r} is not a host name") from None
         # gRPC reports a bad file only as a failed bind, so let OpenSSL name the cause.
         self._context()
 
@@ -67,6 +71,8 @@ class Security:
         context = tls._context()
         if tls.ca is None:
             context.load_default_certs()
+        # As in gRPC, the CA file may hold an intermediate CA, or the server's own certificate.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         context.set_alpn_protocols(["h2"])
         return context
 
