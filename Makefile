@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The oldest generator we support: its code loads on every later protobuf runtime.
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
 
-.PHONY: demo test lint format protos bench soak test-deploy gpu-check
+.PHONY: demo test lint format protos bench bench-triton soak test-deploy gpu-check
 
 demo: .venv/.installed
 	$(BIN)/shardbag demo
@@ -23,6 +23,9 @@ format: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.compare
+
+bench-triton: .venv/triton/.installed
+	$(BIN)/python -m benchmarks.compare --triton
 
 soak: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.soak
@@ -54,4 +57,13 @@ $(BIN)/python:
 .venv/protoc/.installed: | $(BIN)/python
 	$(PYTHON) -m venv .venv/protoc
 	.venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0
+	touch $@
+
+# PyTriton needs an older NumPy and protobuf. The link, made last, lends it our torch and TorchRec.
+.venv/triton/.installed: | .venv/.installed-dev
+	$(PYTHON) -m venv --clear .venv/triton
+	.venv/triton/bin/pip install --quiet nvidia-pytriton==0.7.0 'numpy<2'
+	for site in .venv/triton/lib/python*/site-packages; do \
+		echo "import site; site.addsitedir('$(CURDIR)/.venv/$${site#.venv/triton/}')" >$$site/ours.pth; \
+	done
 	touch $@

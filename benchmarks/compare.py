@@ -8,14 +8,14 @@ from benchmarks import harness, system
 from benchmarks.chart import draw
 from benchmarks.harness import Row
 from benchmarks.model import Model, dlrm
-from benchmarks.peers import floor, front
+from benchmarks.peers import floor, front, triton
 from benchmarks.processes import Server, launch
 from benchmarks.rounds import Case, alternate, figures, median
 from benchmarks.system import Lookup, System
 
 # Batch size and callers.
 LOADS = {"lone": (1, 1), "concurrent": (1, 32), "medium": (32, 8), "ranking": (256, 4)}
-PEERS = ("single", "rpc", "floor")
+PEERS = ("single", "rpc", "triton", "floor")
 # Unless they are asked for by name, these run on one load only.
 VARIANTS = {
     "routed-fp16": "ranking",
@@ -40,10 +40,11 @@ CEILINGS = {
 
 
 async def compare(options: argparse.Namespace) -> None:
+    names = options.systems or [name for name in SYSTEMS if options.triton or name != "triton"]
     wanted = [
         (load, name)
         for load in dict.fromkeys(options.loads)
-        for name in dict.fromkeys(options.systems or SYSTEMS)
+        for name in dict.fromkeys(names)
         if options.systems or VARIANTS.get(name, load) == load
     ]
     harness.say("Preparing the model and starting the servers")
@@ -76,7 +77,9 @@ async def _start(
 ) -> dict[str, System]:
     servers: dict[str, Server] = {}
     for kind in dict.fromkeys(map(_server_kind, names)):
-        if kind in PEERS:
+        if kind == "triton":
+            servers[kind] = stack.enter_context(triton.launch(model))
+        elif kind in PEERS:
             servers[kind] = stack.enter_context(launch(f"benchmarks.peers.{kind}", model.path))
         else:
             servers[kind] = stack.enter_context(system.serve(model, 2, kind))
@@ -99,6 +102,8 @@ def _server_kind(name: str) -> str:
 def _connect(
     name: str, server: Server, model: Model
 ) -> contextlib.AbstractAsyncContextManager[Lookup]:
+    if name == "triton":
+        return triton.connect(server)
     if name in PEERS:
         return floor.connect(server, model) if name == "floor" else front.connect(server)
     direct = name.startswith("direct")
@@ -134,6 +139,7 @@ def main() -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="to run")
     flags.add_argument("--systems", nargs="+", choices=SYSTEMS, help="to run on every load")
+    flags.add_argument("--triton", action="store_true", help="add Triton Inference Server")
     options = flags.parse_args()
     harness.run(lambda: compare(options))
 

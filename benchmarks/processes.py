@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,19 +60,33 @@ class Server:
                 return
             except OSError:
                 time.sleep(0.1)
+        raise self._failure()
+
+    def check_running(self) -> None:
+        if self.process.poll() is not None:
+            raise self._failure()
+
+    def _failure(self) -> BenchmarkError:
         output = self.log.read_text(errors="replace")[-4000:]
-        raise BenchmarkError(f"{self.process.args!r} did not become ready. It printed:\n{output}")
+        return BenchmarkError(f"{self.process.args!r} did not become ready. It printed:\n{output}")
 
 
 @contextlib.contextmanager
-def launch(module: str, *arguments: object) -> Iterator[Server]:
+def launch(
+    module: str,
+    *arguments: object,
+    python: str | Path = sys.executable,
+    environment: Mapping[str, str] = {},
+) -> Iterator[Server]:
     """Run `python -m module` on free ports. It starts in the background, so several can at once."""
-    port = _free_port()
-    http_port = _free_port() if module == "shardbag" else None
-    command = [sys.executable, "-m", module, *map(str, arguments), "--port", str(port)]
+    port = free_port()
+    http_port = free_port() if module == "shardbag" else None
+    command = [str(python), "-m", module, *map(str, arguments), "--port", str(port)]
     command += ["--http-port", str(http_port)] if http_port else []
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, cwd=ROOT, stdout=log, stderr=log, env={**os.environ, **environment}
+        )
         server = Server(process, port, http_port, Path(log.name))
         try:
             yield server
@@ -86,7 +100,7 @@ def launch(module: str, *arguments: object) -> Iterator[Server]:
             process.wait()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     while True:
         with socket.socket() as probe:
             probe.bind((HOST, 0))
