@@ -97,7 +97,7 @@ class Shard:
             pooler, work = self._admit(call, started)
             blocks = self._workers.pool_if_small(pooler, work, call.deadline)
         except Exception as error:
-            self.server.ledger.failed(started, call.request_ids, error)
+            self._failed(call, started, error)
             raise
         if blocks is None:
             return self._pool_on_threads(call, started, pooler, work)
@@ -109,10 +109,7 @@ class Shard:
         try:
             blocks = await self._workers.pool(pooler, work, call.deadline)
         except BaseException as error:
-            self.server.ledger.failed(started, call.request_ids, error)
-            if isinstance(error, DeviceFault):
-                self.server.stop(error)
-                raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
+            self._failed(call, started, error)
             raise
         return self._answer(call, started, work, blocks)
 
@@ -137,6 +134,12 @@ class Shard:
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
         self.server.ledger.succeeded(started, call.request_ids)
         return Answer(b"", blocks)
+
+    def _failed(self, call: Incoming, started: float, error: BaseException) -> None:
+        self.server.ledger.failed(started, call.request_ids, error)
+        if isinstance(error, DeviceFault):
+            self.server.stop(error)
+            raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
 
     def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
         loaded = self._keeper.by_uid.get(version_uid)

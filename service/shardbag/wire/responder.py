@@ -79,13 +79,13 @@ class Responder:
     async def _read(self) -> None:
         while isinstance(data := await self._context.read(), bytes):
             frame = parse(CallFrame, data)
-            if len(frame.calls) > MAX_CALLS_PER_FRAME:
-                raise InvalidRequest(f"a frame may hold at most {MAX_CALLS_PER_FRAME} calls")
-            for call in frame.calls:
-                self._start(call)
+            calls = self._new_calls(frame)
             for call_id in frame.cancel:
+                calls.pop(call_id, None)
                 if task := self._running.pop(call_id, None):
                     task.cancel()
+            for call in calls.values():
+                self._start(call)
             if frame.ping:
                 self._has_output.set()
             if len(self._outbox) >= MAX_CALLS_PER_FRAME:
@@ -95,9 +95,17 @@ class Responder:
         self._has_output.set()
         await asyncio.Future()  # The writer ends the stream, once everything is answered.
 
+    def _new_calls(self, frame: CallFrame) -> dict[int, Call]:
+        if len(frame.calls) > MAX_CALLS_PER_FRAME:
+            raise InvalidRequest(f"a frame may hold at most {MAX_CALLS_PER_FRAME} calls")
+        calls = {}
+        for call in frame.calls:
+            if (call_id := call.id) in calls or call_id in self._running:
+                raise InvalidRequest(f"call id {call_id} is already in use on this stream")
+            calls[call_id] = call
+        return calls
+
     def _start(self, call: Call) -> None:
-        if call.id in self._running:
-            raise InvalidRequest(f"call id {call.id} is already in use on this stream")
         call_id, ticket, deadline = call.id, Ticket(), deadline_after(call.timeout_us / 1e6)
         try:
             answer = self._handler(
