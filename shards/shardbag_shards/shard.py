@@ -95,7 +95,7 @@ class Shard:
         started = time.monotonic()
         try:
             pooler, work = self._admit(call, started)
-            blocks = self._workers.pool_if_small(pooler, work, call.deadline)
+            blocks = self._workers.pool_if_small(pooler, work, call.deadline, len(call.request_ids))
         except Exception as error:
             self._failed(call, started, error)
             raise

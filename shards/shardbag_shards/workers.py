@@ -39,10 +39,12 @@ class Workers:
         self._on_kernel_time = on_kernel_time
 
     def pool_if_small(
-        self, pooler: Pooler, work: Sequence[Checked], deadline: float
+        self, pooler: Pooler, work: Sequence[Checked], deadline: float, lookups: int = 1
     ) -> list[memoryview] | None:
         """The blocks of the reply, in order, if the work is not worth a hand-over."""
-        if _is_cpu_fbgemm(pooler) and sum([item.work_bytes for item in work]) <= INLINE_BYTES:
+        # Two lookups that came as one hold up the loop no longer than they would have apart.
+        limit = INLINE_BYTES * (2 if lookups > 1 else 1)
+        if _is_cpu_fbgemm(pooler) and sum([item.work_bytes for item in work]) <= limit:
             return self._run(pooler, [item.job for item in work], deadline)
         return None
 

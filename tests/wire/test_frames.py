@@ -116,3 +116,12 @@ def test_a_small_reply_passes_a_large_one_and_each_frees_its_place_at_its_end():
     assert frames == [([0], 3), ([1, 2], 1), ([0], 1), ([0], 0)]
     assert received == [large, b"small", b""]
     assert last == {0: (b"L", 0, ""), 1: (b"s", 0, ""), 2: (b"", 5, "no such")}
+
+
+def test_a_reply_of_two_frames_goes_whole_and_alone():
+    outbox, sizes = Outbox(), [1, 2 * FRAME_BYTES, 2]
+    for call_id, size in enumerate(sizes):
+        outbox.put(call_id, Answer(b"", [memoryview(bytes(size))]), Ticket())
+    frames = [ReplyFrame.FromString(outbox.next_frame(ReplyFrame())[0]) for _ in sizes]
+    assert [[reply.size for reply in frame.replies] for frame in frames] == [[n] for n in sizes]
+    assert not outbox

@@ -11,8 +11,8 @@ from shardbag.core.pooled import Pooled
 from shardbag.core.request import Request, Signature
 
 # The work budget of a batch. Past it, a message's fixed cost no longer matters.
-MAX_BAGS = 8192
-MAX_IDS = 65_536
+MAX_BAGS = 16_384
+MAX_IDS = 131_072
 # With this many batches of a signature in flight, requests wait for each other.
 MAX_IN_FLIGHT = 2
 

@@ -10,6 +10,8 @@ from shardbag.wire.frames import PAYLOAD_PADDING, with_field
 from shardbag.wire.status import message_of, status_of
 
 FRAME_BYTES = 4 * 2**20
+# Joining parts costs the caller a copy, so a reply up to this size goes whole.
+_WHOLE_BYTES = 2 * FRAME_BYTES
 
 
 class Answer(NamedTuple):
@@ -51,7 +53,7 @@ class Outbox:
 
     def put(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
         waiting = _Waiting(call_id, outcome, ticket)
-        (self._whole if waiting.total <= FRAME_BYTES else self._in_parts).append(waiting)
+        (self._whole if waiting.total <= _WHOLE_BYTES else self._in_parts).append(waiting)
 
     def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Ticket]]:
         """Fill and encode `frame`. Also returns the tickets of the replies that end in it."""
@@ -59,8 +61,11 @@ class Outbox:
         queue = self._in_parts if self._parts_turn else self._whole
         payload: list[bytes | memoryview] = [PAYLOAD_PADDING]
         used, tickets = 0, []
-        while queue and used + (size := min(queue[0].left, FRAME_BYTES)) <= FRAME_BYTES:
+        while queue:
             waiting = queue[0]
+            size = min(waiting.left, FRAME_BYTES) if self._parts_turn else waiting.left
+            if used and used + size > FRAME_BYTES:
+                break
             offset = len(PAYLOAD_PADDING) + used
             reply = frame.replies.add(
                 id=waiting.call_id, offset=offset, size=size, total_size=waiting.total
