@@ -12,6 +12,7 @@ import uvloop
 
 from shardbag import AsyncClient, Client, DeadlineExceeded, Overloaded
 from shardbag.core.schema import Table
+from shardbag.fanout.batcher import MAX_IDS
 from shardbag.v1.stream_pb2 import CallFrame
 from shardbag.wire.channels import ROUTER_STREAM, SHARD_STREAM
 from tests.support.cluster import Cluster, wait_until
@@ -23,6 +24,7 @@ MIB = 2**20
 # Each id asks for 4 KiB, so that small requests have large replies.
 WIDE = Reference([Table("wide", 4, 1024, ("wide",), "sum")], counting_rows)
 SMALL = {"wide": [[1]]}
+UNBATCHED = MAX_IDS // 2 + 1  # A request with this many ids shares no message.
 LIMITS = ["--max-queued-requests=8", "--max-queued-bytes=32MiB"]
 OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED = 0, 4, 8
 
@@ -118,19 +120,19 @@ def test_a_caller_gets_overloaded_from_whichever_queue_is_full(cluster, direct):
     async def outcomes(count, **options):
         async with AsyncClient(cluster.address, 30, direct=direct, **options) as client:
             await client.lookup(SMALL)
-            batch = {"wide": [[1] * 40_000]}  # Too large to share a message.
+            batch = {"wide": [[1] * UNBATCHED]}
             lookups = [client.lookup(batch) for _ in range(count)]
             return await asyncio.gather(*lookups, return_exceptions=True)
 
     *served, refused = uvloop.run(outcomes(4, max_pending=3))
-    assert [each.values[0, 0] for each in served] == [80_000] * 3
+    assert [each.values[0, 0] for each in served] == [2 * UNBATCHED] * 3
     assert isinstance(refused, Overloaded)
     assert str(refused) == "the client is overloaded: it holds its limit of 3 requests"
 
     results = uvloop.run(outcomes(40))
     refusals = [each for each in results if isinstance(each, Overloaded)]
     assert len(refusals) >= 40 - 16
-    assert {each.values[0, 0] for each in results if each not in refusals} == {80_000}
+    assert {each.values[0, 0] for each in results if each not in refusals} == {2 * UNBATCHED}
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -138,13 +140,13 @@ def test_calls_that_a_server_has_not_even_read_are_bounded_too(cluster, direct):
     async def main():
         async with AsyncClient(cluster.address, 30, direct=direct) as client:
             await client.lookup(SMALL)
-            batch = {"wide": [[1] * 40_000]}
+            batch = {"wide": [[1] * UNBATCHED]}
             with frozen(cluster.shard if direct else cluster.router):
                 lookups = [asyncio.create_task(client.lookup(batch)) for _ in range(20)]
                 with pytest.raises(Overloaded, match="has yet to answer 16 requests"):
                     await lookups[-1]
             await asyncio.gather(*lookups, return_exceptions=True)
-            assert lookups[0].result().values[0, 0] == 80_000
+            assert lookups[0].result().values[0, 0] == 2 * UNBATCHED
 
     uvloop.run(main())
 
