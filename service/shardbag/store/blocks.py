@@ -12,7 +12,7 @@ from shardbag.core.errors import InvalidModel
 from shardbag.store.manifest import Manifest
 
 _THREADS = 8
-_REST_PER_SECOND = 5
+_REST_PER_SECOND = 15
 
 is_gentle = ContextVar("is_gentle", default=False)
 """Set while lookups are being served: a low priority alone does not spare them on busy cores."""
