@@ -1,6 +1,6 @@
 """The plain grpc.aio unary service that `single` and `rpc` share, and its client.
 
-Both ends take shardbag's gRPC options, so any tuning of the transport helps the peers as well.
+Both ends take the gRPC options of shardbag's servers, so tuning those helps the peers as well.
 """
 
 import argparse
