@@ -191,3 +191,13 @@ def test_unusable_credentials_are_refused_by_name(secure, tmp_path):
     with pytest.raises(Error, match="a token must be one word"):
         Security(token="")
     assert TOKEN not in repr(Security(token=TOKEN))
+
+
+def test_without_a_ca_the_systems_are_trusted_and_no_other(secure, reference, monkeypatch):
+    tls = Tls(None, secure.tls.cert, secure.tls.key)
+    refused = pytest.raises(Unavailable, match="certificate verify failed")
+    with Client(secure.router.address, 30, tls=tls, token=TOKEN) as client, refused:
+        client.lookup(FEATURES)
+    monkeypatch.setenv("SSL_CERT_FILE", str(secure.tls.ca))
+    with Client(secure.router.address, 30, tls=tls, token=TOKEN) as client:
+        reference.check(client.lookup(FEATURES), FEATURES)

@@ -1,0 +1,36 @@
+"""The batcher's one timer, with requests that are never answered."""
+
+import asyncio
+import time
+
+import pytest
+import uvloop
+
+from shardbag.core.errors import DeadlineExceeded, Error
+from shardbag.core.request import Options, Request
+from shardbag.fanout.batcher import Batcher
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_each_request_expires_at_its_own_deadline_in_whatever_order_they_came(run):
+    async def never(request, deadline):
+        await asyncio.Future()
+
+    async def main():
+        batcher = Batcher(never)
+
+        async def expires(seconds):
+            deadline = time.monotonic() + seconds
+            with pytest.raises(DeadlineExceeded):
+                await batcher.lookup(Request([], 1, Options()), deadline)
+            assert time.monotonic() >= deadline
+
+        patient = asyncio.create_task(expires(3600))
+        async with asyncio.timeout(20):
+            await asyncio.gather(*map(expires, (0.2, 0.05, 0.1, -1)))
+            await expires(0.02)
+        batcher.close(Error("closed"))
+        with pytest.raises(Error, match="closed"):
+            await patient
+
+    run(main())
