@@ -13,7 +13,7 @@ from benchmarks.harness import Row
 from benchmarks.model import CACHE, Model, dlrm
 from benchmarks.peers import front
 from benchmarks.processes import launch
-from benchmarks.rounds import Case, alternate, at_most, figures, paired_ratio
+from benchmarks.rounds import Case, alternate, figures, in_pairs, paired_ratio
 from benchmarks.system import MODES, Lookup, System, batch_of, both_modes, open_client, serve
 from shardbag import AsyncClient, JaggedBatch
 from shardbag.loadgen.shapes import Shape
@@ -86,17 +86,11 @@ async def variable_batch(options: argparse.Namespace) -> dict[str, list[Row]]:
             cases.append(Case("expanded", plain, model, requests, RANKING_CALLERS))
             cases.append(Case("variable-batch", once, model, requests, RANKING_CALLERS))
         measured = await alternate(cases, options.rounds, options.seconds)
-    ratios = map(paired_ratio, measured[1::2], measured[::2])
-    return {
-        f"dlrm ranking, with {SHARED_FEATURES} features the same for all {CANDIDATES} candidates": [
-            {"mode": case.system.name, "form": case.load} | figures(rounds)
-            for case, rounds in zip(cases, measured, strict=True)
-        ],
-        "CPU of the variable-batch form, over that of the expanded one": [
-            {"mode": mode, "ratio": ratio} | at_most(ratio, VARIABLE_BATCH_GOAL)
-            for mode, ratio in zip(MODES, ratios, strict=True)
-        ],
-    }
+    rows, ratios = in_pairs(cases, measured, "form", VARIABLE_BATCH_GOAL)
+    title = (
+        f"dlrm ranking, with {SHARED_FEATURES} features the same for all {CANDIDATES} candidates"
+    )
+    return {title: rows, "CPU of the variable-batch form, over that of the expanded one": ratios}
 
 
 def _send_sequence(client: AsyncClient) -> Lookup:

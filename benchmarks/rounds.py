@@ -109,6 +109,21 @@ def at_most(figure: float, goal: float) -> Row:
     return {"goal": f"at most {goal:g}", "met": "yes" if figure <= goal else "no"}
 
 
+def in_pairs(
+    cases: Sequence[Case], measured: Sequence[Sequence[Round]], column: str, goal: float
+) -> tuple[list[Row], list[Row]]:
+    """A row for each case, and one for each pair with its second's cost over its first's."""
+    rows = [
+        {"mode": case.system.name, column: case.load} | figures(rounds)
+        for case, rounds in zip(cases, measured, strict=True)
+    ]
+    ratios = map(paired_ratio, measured[1::2], measured[::2])
+    return rows, [
+        {"mode": case.system.name, "ratio": ratio} | at_most(ratio, goal)
+        for case, ratio in zip(cases[::2], ratios, strict=True)
+    ]
+
+
 async def wire_bytes(case: Case, seconds: float) -> dict[str, float]:
     """The TCP payload that each role receives for one request. Their sum is all that is sent."""
     return (await _metered(case, itertools.cycle(case.requests), seconds, tcp_bytes_received))[1]

@@ -25,13 +25,12 @@ from benchmarks.rounds import (
     alternate,
     at_most,
     check,
-    figures,
+    in_pairs,
     latency,
     median,
-    paired_ratio,
     require_success,
 )
-from benchmarks.system import MODES, TIMEOUT, System, batch_of, both_modes, open_client, serve
+from benchmarks.system import TIMEOUT, System, batch_of, both_modes, open_client, serve
 from shardbag import AsyncClient
 from shardbag.loadgen.driver import open_loop
 from shardbag.loadgen.tally import Tally
@@ -121,17 +120,11 @@ async def chain(options: argparse.Namespace) -> dict[str, list[Row]]:
             # A direct client may learn of the last version a moment after the router.
             await asyncio.sleep(2)
             measured = await alternate(cases, options.rounds, options.seconds)
-    ratios = map(paired_ratio, measured[1::2], measured[::2])
+    rows, ratios = in_pairs(cases, measured, "when", CHAIN_GOAL)
     return {
         f"An update of {UPDATE_ROWS:,} rows, on two shards": visible,
-        f"Lookups ({BATCH_SIZE} x {CALLERS}) before and after {options.updates} updates": [
-            {"mode": case.system.name, "when": case.load} | figures(rounds)
-            for case, rounds in zip(cases, measured, strict=True)
-        ],
-        "CPU after the updates, over that before": [
-            {"mode": mode, "ratio": ratio} | at_most(ratio, CHAIN_GOAL)
-            for mode, ratio in zip(MODES, ratios, strict=True)
-        ],
+        f"Lookups ({BATCH_SIZE} x {CALLERS}) before and after {options.updates} updates": rows,
+        "CPU after the updates, over that before": ratios,
     }
 
 

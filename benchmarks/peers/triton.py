@@ -61,7 +61,7 @@ def _stop(server: Server) -> None:
 
 @contextlib.asynccontextmanager
 async def connect(server: Server) -> AsyncIterator[Lookup]:
-    """Through the generated stub, which is quicker than tritonclient's wrapper."""
+    """Through the generated stub, so that it has the channel options of the other peers."""
     sys.path += map(str, _VENV.glob("lib/python*/site-packages"))
     from tritonclient.grpc import service_pb2, service_pb2_grpc
 

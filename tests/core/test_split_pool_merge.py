@@ -76,26 +76,35 @@ def look_up(model, shards, request, turn):
     return route, merge(route, prepared, blocks, 1, []).values
 
 
-def interleaved(random):
-    """Shards take turns at the columns, each with tables of a dim of its own."""
+@pytest.fixture
+def random(seed, monkeypatch):
+    if seed % 3 == 0:  # Makes these small requests take the path of large ones.
+        monkeypatch.setattr(workers, "INLINE_BYTES", 0)
+        monkeypatch.setattr(workers, "CHUNK_BYTES", 500)
+    return np.random.default_rng(seed)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_any_schema_plan_and_request_gives_what_torchrec_gives(seed, random, tmp_path):
+    reference = Reference(random_tables(random), seed=seed)
+    schema, count = reference.schema, int(random.integers(1, 5))
+    plan = random_plan(random, schema, count) if seed % 2 else make_plan(schema, count)
+    compare_with_torchrec(reference, plan, random, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(120, 130))
+def test_so_do_shards_that_take_turns_at_the_columns(seed, random, tmp_path):
     dims = random.choice([1, 3, 4, 17], 2).tolist()
     tables = [
         Table(f"t{n}", 9, dims[n % 2], (f"f{n}",), str(random.choice(["sum", "mean"])))
         for n in range(16)
     ]
-    return tables, Plan(2, tuple(Piece(t.name, 0, 9, n % 2) for n, t in enumerate(tables)))
+    plan = Plan(2, tuple(Piece(t.name, 0, 9, n % 2) for n, t in enumerate(tables)))
+    compare_with_torchrec(Reference(tables, seed=seed), plan, random, tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(130))
-def test_any_schema_plan_and_request_gives_what_torchrec_gives(seed, tmp_path, monkeypatch):
-    random = np.random.default_rng(seed)
-    if seed % 3 == 0:  # Makes these small requests take the path of large ones.
-        monkeypatch.setattr(workers, "INLINE_BYTES", 0)
-        monkeypatch.setattr(workers, "CHUNK_BYTES", 500)
-    tables, plan = interleaved(random) if seed >= 120 else (random_tables(random), None)
-    reference = Reference(tables, seed=seed)
-    schema, count = reference.schema, plan.num_shards if plan else int(random.integers(1, 5))
-    plan = plan or (random_plan(random, schema, count) if seed % 2 else make_plan(schema, count))
+def compare_with_torchrec(reference, plan, random, tmp_path):
+    schema, count = reference.schema, plan.num_shards
     directory = ModelDirectory(reference.write(tmp_path / "model"))
     model = Model("id", "model", 1, "uid", schema, plan)
     shards = [load(directory, directory.newest(), model, i, Hardware("cpu")) for i in range(count)]

@@ -1,7 +1,7 @@
 """Steady lookups in the background, each compared with the reference."""
 
+import itertools
 from functools import partial
-from itertools import count
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Load(Callers):
         self._answered = [0] * (2 * len(modes))
         super().__init__(
             [Client(address, 20, direct=direct, **options) for direct in modes],
-            [partial(self._call, n, count(n + 1)) for n in range(len(self._answered))],
+            [partial(self._call, n, itertools.count(n + 1)) for n in range(len(self._answered))],
         )
 
     def _call(self, number, turns):

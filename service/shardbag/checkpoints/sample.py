@@ -12,7 +12,7 @@ import numpy as np
 
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
-from shardbag.core.json_lookup import read_fields, request_from
+from shardbag.core.json_lookup import fields_of, request_from
 from shardbag.core.strict_json import RepeatedKey, without_repeats
 
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK", b"\x80"
@@ -45,7 +45,7 @@ def _read(path: Path) -> list[JaggedBatch]:
 def _from_json(data: bytes) -> Iterator[JaggedBatch]:
     for number, document in enumerate(_documents(data), 1):
         try:
-            request = request_from(read_fields(json.dumps(document).encode()), "")
+            request = request_from(fields_of(document), "")
         except InvalidRequest as error:
             raise InvalidRequest(f"request {number}: {error}") from None
         for part in request.parts:

@@ -212,7 +212,7 @@ class JaggedBatch:
 
 def _as_keys(keys: Any) -> tuple[str, ...]:
     try:
-        if type(keys) is tuple or not isinstance(keys, str | bytes | set | frozenset):
+        if not isinstance(keys, (str, bytes, set, frozenset)):
             return _distinct_names(tuple(keys))
     except TypeError:
         pass

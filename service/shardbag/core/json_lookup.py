@@ -20,13 +20,17 @@ _VALUES_PER_CHUNK = 8192
 
 
 def read_fields(text: bytes | bytearray) -> dict[str, Any]:
-    """The request's fields, less those that are null."""
     try:
         document = strict_json.loads(text)
     except strict_json.RepeatedKey as error:
         raise InvalidRequest(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the request is not valid JSON: {error}") from None
+    return fields_of(document)
+
+
+def fields_of(document: Any) -> dict[str, Any]:
+    """The request's fields, less those that are null."""
     if not isinstance(document, dict):
         raise InvalidRequest('the request must be a JSON object, like {"features": {"a": [[1]]}}')
     for name in document:

@@ -32,12 +32,9 @@ def as_integers(given: Any, what: str) -> Integers:
 
     Unsigned 64-bit numbers, such as hashes, keep their bits: from 2^63 on they turn negative.
     """
-    if type(given) is np.ndarray and given.ndim == 1:
-        array = given
-    elif isinstance(given, list | tuple):
+    if isinstance(given, list | tuple):
         return _integers_from_list(given, what)
-    else:
-        array = _as_vector(given, what)
+    array = _as_vector(given, what)
     if array.dtype in (_INT64, _INT32):
         return np.ascontiguousarray(array)
     if array.dtype == object:

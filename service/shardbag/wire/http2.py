@@ -28,6 +28,8 @@ _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES, _LARGEST_FRAME_BYTES = 2**16 - 1, 2**14, 
 WINDOW_BYTES = 2**30
 # Holds any frame but DATA, whole.
 _SCRATCH_BYTES = 2**16
+# A space this small, such as a message's prefix, is not worth a read of its own.
+_TINY_BYTES = 1024
 _NOTHING = memoryview(b"")
 
 
@@ -114,7 +116,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._resume()
 
     def get_buffer(self, _size_hint: int) -> memoryview:
-        if self._data_left >= _SCRATCH_BYTES and len(space := self._receiver.space()) > 1024:
+        if self._data_left >= _SCRATCH_BYTES and len(space := self._receiver.space()) > _TINY_BYTES:
             self._reads_in_place = True
             return space[: self._data_left]
         self._reads_in_place = False

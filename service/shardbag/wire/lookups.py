@@ -56,8 +56,7 @@ def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) ->
     limits.check_request_bytes(len(data))
     message = parse(pb.LookupRequest, data)
     size, tensors = message.batch_size, message.features
-    if len(tensors) > 2:  # Before a loop over what may be millions.
-        limits.check_sizes(size, len(tensors) - 1, 0)
+    limits.check_sizes(size, len(tensors) - 1, 0)  # Before a loop over what may be millions.
     limits.check_sizes(size, sum([len(tensor.keys) for tensor in tensors]), 0)
     if message.value_type not in VALUE_TYPES:
         raise InvalidRequest(f"value_type {message.value_type} is not known to this router")
