@@ -45,6 +45,19 @@ MODELS = {
         table("big", 16, 2**19, ids_per_bag=9),
         *[table(f"t{rows}", 16, rows) for rows in (2**14 + 1, 2**14, 2**13, 2**12, 2**11)],
     ],
+    "tiny_by_bytes": [table(f"t{rows}", 16, rows) for rows in (2**23, 2**14 + 1, 2**14)],
+    "tiny_by_work": [table(f"t{i}", 16, 10 if i else 10**6) for i in range(30)],
+    # With little memory, these two need the planner's later attempts.
+    "largest_first": [
+        table("a", 64, 5, ids_per_bag=30),
+        table("b", 64, 2),
+        table("c", 16, 6, ids_per_bag=30),
+    ],
+    "widest_first": [
+        table("a", 64, 1, ids_per_bag=30),
+        table("b", 16, 6),
+        table("c", 16, 5, ids_per_bag=30, sharding="table_wise"),
+    ],
     "hot": [table("hot", 32, 10**5, ids_per_bag=300), *_varied(6, 10**6)],
     "dtypes": _varied(12, 10**7, dtype=_DTYPES),
     "hints": _varied(12, 10**6, sharding=_HINTS),
@@ -75,12 +88,14 @@ MODELS = {
         table("unseen", 16, 200_000, ids_per_bag=4),
     ],
     "hot_traffic": [table("skewed", 64, 10**6, feature_names=["skewed", "one_hot_row"])],
+    "mild_traffic": [table("mild", 16, 10**6)],
 }
 _SAMPLE = _sample(
     skewed=[i**4 // 8100 for i in range(300)],
     one_hot_row=[7 if i % 3 else i * 499 for i in range(100)],
     wrapped=[-(i**3) for i in range(62)],
     skipping=[i * i - 50 for i in range(44)],
+    mild=[*range(0, 10**6, 1000), *range(500, 320_000, 10_000)],
     zch=[2**40 + i for i in range(11)],
 )
 
