@@ -88,12 +88,29 @@ def states():
     yield "position_weighted", state
 
 
+def save_in_other_ways(state, folder):
+    options = {
+        "two_files": {"fqn_to_index_mapping": dict(zip(state, [1, 2, 1], strict=True))},
+        "consolidated": {"enable_consolidation": True},
+    }
+    for name, more in options.items():
+        path = str(folder / "hf" / name)
+        writer = dcp.HuggingFaceStorageWriter(path, save_distributed=True, **more)
+        dcp.save(state, storage_writer=writer)
+    dcp.save(state, checkpoint_id=folder / "dcp" / "no_collectives", use_collectives=False)
+
+
 def save_all(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     for name, state in states():
         dcp.save(state, checkpoint_id=folder / "dcp" / name)
         (folder / "per_rank" / name).mkdir(parents=True, exist_ok=True)
         torch.save(state, folder / "per_rank" / name / f"rank{rank}.pt")
+        if name in ("table_wise", "row_wise", "mixed", "dtensor"):
+            writer = dcp.HuggingFaceStorageWriter(str(folder / "hf" / name), save_distributed=True)
+            dcp.save(state, storage_writer=writer)
+        if name == "dtensor":
+            save_in_other_ways(state, folder)
     dist.barrier()
     dist.destroy_process_group()
 

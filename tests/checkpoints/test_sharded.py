@@ -1,7 +1,9 @@
 """Distributed checkpoints and per-rank files, as two real ranks save them."""
 
+import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +11,8 @@ import sys
 import numpy as np
 import pytest
 
-from shardbag.checkpoints.formats import is_checkpoint
+from shardbag.checkpoints.draft import draft_config
+from shardbag.checkpoints.formats import is_checkpoint, read_checkpoint
 from shardbag.core.errors import InvalidModel
 from tests.checkpoints.models import POSITIONS, run_import, seeded_rows
 from tests.store.models import flip_bit, read_back
@@ -105,6 +108,14 @@ def test_an_incomplete_distributed_checkpoint_is_refused(copy, tmp_path, file, k
     assert_refused(tmp_path, path.parent, message)
 
 
+def test_metadata_for_each_rank_is_refused_as_such(saved, tmp_path):
+    assert_refused(tmp_path, saved / "dcp/no_collectives", "without `use_collectives=False`")
+
+
+def test_one_file_of_a_distributed_checkpoint_is_refused(saved, tmp_path):
+    assert_refused(tmp_path, saved / "dcp/row_wise/__0_0.distcp", "give its folder")
+
+
 def test_a_flipped_bit_in_a_chunk_is_noticed(copy, tmp_path):
     path = copy("dcp/row_wise") / "__1_0.distcp"
     flip_bit(path, path.read_bytes().index(seeded_rows()["item"][-1].numpy().tobytes()))
@@ -121,3 +132,79 @@ def test_code_in_the_metadata_is_never_run(copy, tmp_path):
     with pytest.raises(InvalidModel, match="could run code"):
         run_import(tmp_path, folder, trust_pickle=True)
     assert not (tmp_path / "ran").exists()
+
+
+def assert_whole(tmp_path, checkpoint):
+    report = run_import(tmp_path, checkpoint)
+    expected = {name: rows.numpy() for name, rows in seeded_rows().items()}
+    np.testing.assert_equal(read_back(tmp_path / "ctr"), expected)
+    return report
+
+
+def renamed(folder):
+    """The ranks' safetensors files, under names that say nothing."""
+    files = sorted(folder.iterdir())
+    return [path.rename(folder / f"{'ab'[i]}.safetensors") for i, path in enumerate(files)]
+
+
+@pytest.mark.parametrize("layout", ["table_wise", "row_wise", "mixed", "dtensor", "two_files"])
+def test_safetensors_of_each_rank_import_only_as_a_folder(saved, tmp_path, layout):
+    folder = saved / "hf" / layout
+    files = list(folder.iterdir())
+    assert len(files) >= 2
+    for path in files:
+        assert_refused(tmp_path, path, f"give the folder {re.escape(str(folder))},")
+    [note] = assert_whole(tmp_path, folder).notes
+    assert "nothing would show that the last rank's are missing" in note
+
+
+def test_safetensors_of_each_rank_are_told_by_their_offsets(copy, tmp_path):
+    folder = copy("hf/dtensor")
+    first, second = renamed(folder)
+    assert_refused(tmp_path, first, "only one part of a checkpoint")
+    assert_refused(tmp_path, second, "only one part of a checkpoint")
+    assert_whole(tmp_path, folder)
+
+
+def test_a_gap_between_blocks_shows_a_missing_rank(copy, tmp_path):
+    folder = copy("hf/row_wise")
+    renamed(folder)[0].unlink()
+    assert_refused(tmp_path, folder, "a rank's part is missing")
+    with pytest.raises(InvalidModel, match="a rank's part is missing"):
+        draft_config(read_checkpoint(folder))
+
+
+@pytest.mark.parametrize(
+    ("layout", "lost", "message"),
+    [
+        ("table_wise", "shard-00001-*", "that of rank 0 is missing"),
+        ("two_files", "*-00002-of-*", "in 2 parts, and part 2 is missing"),
+    ],
+)
+def test_names_show_a_missing_file(copy, tmp_path, layout, lost, message):
+    folder = copy(f"hf/{layout}")
+    for path in list(folder.glob(lost)):
+        path.unlink()
+    assert_refused(tmp_path, folder, message)
+
+
+def test_a_stale_file_of_a_further_rank_is_refused(saved, copy, tmp_path):
+    folder, name = copy("hf/row_wise"), "shard-0000{}-model-00001-of-00001.safetensors"
+    shutil.copy(saved / "hf/mixed" / name.format(2), folder / name.format(3))
+    assert_refused(tmp_path, folder, "parts that overlap")
+
+
+def test_consolidated_safetensors_are_taken_before_the_ranks_files(saved, tmp_path):
+    report = assert_whole(tmp_path, saved / "hf/consolidated")
+    assert report.notes == ("read 'model.safetensors.index.json', and left 'sharded/'",)
+
+
+def test_ranks_that_wrote_over_each_others_file_are_noticed(copy, tmp_path):
+    folder = copy("hf/consolidated")
+    # Without save_distributed, every rank writes this name, and the index counts all their bytes.
+    path = min((folder / "sharded").iterdir()).replace(folder / "model-00001-of-00001.safetensors")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] = {"embeddings.user.weight": path.name}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for checkpoint in folder, path:
+        assert_refused(tmp_path, checkpoint, "save with `save_distributed=True`")

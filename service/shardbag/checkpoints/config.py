@@ -23,6 +23,8 @@ class _Section(BaseModel):
 
 
 class TableConfig(_Section):
+    """One entry of a config's `tables`."""
+
     name: _Name
     feature_names: list[_Name] | None = None
     pooling: Annotated[Literal["sum", "mean", "none"] | None, _AnyCase] = None
@@ -45,6 +47,8 @@ class TableConfig(_Section):
 
 
 class Config(_Section):
+    """The tables to serve, in output order."""
+
     tables: list[TableConfig]
     is_weighted: bool = False
 

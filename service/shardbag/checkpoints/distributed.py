@@ -7,9 +7,10 @@ from typing import Any
 
 from shardbag.checkpoints.blocks import Block, assemble
 from shardbag.checkpoints.pickles import NeedsTrust, attributes, kind, sizes, unpickle
+from shardbag.checkpoints.safetensors_file import is_safetensors
 from shardbag.checkpoints.tensors import RowReader, SourceFile, Tensor, unreadable
 from shardbag.checkpoints.torch_archive import explaining_damage, load
-from shardbag.checkpoints.torch_tensors import tensor_from
+from shardbag.checkpoints.torch_tensors import NOT_A_TENSOR, tensor_from
 from shardbag.core.errors import InvalidModel
 
 METADATA = ".metadata"
@@ -17,6 +18,11 @@ METADATA = ".metadata"
 
 def read_distributed(folder: Path) -> list[Tensor]:
     path = folder / METADATA
+    if not path.exists() and any(folder.glob(f"__*{METADATA}")):
+        raise InvalidModel(
+            f"{folder} is a distributed checkpoint with a {METADATA} for each rank, which is not "
+            "read; save it without `use_collectives=False`"
+        )
     if not path.exists():
         raise InvalidModel(
             f"{folder} is a distributed checkpoint without its {METADATA}, which is hidden and "
@@ -27,6 +33,11 @@ def read_distributed(folder: Path) -> list[Tensor]:
     def source(name: str) -> SourceFile:
         if Path(name).name != name or not (folder / name).is_file():
             raise InvalidModel(f"the distributed checkpoint {folder} lacks its file {name!r}")
+        if is_safetensors(folder / name):
+            raise InvalidModel(
+                f"{folder} is a distributed checkpoint saved as SerializationFormat.SAFETENSORS, "
+                "which is not read; save it in the default format, or with HuggingFaceStorageWriter"
+            )
         return SourceFile(folder / name)
 
     try:
@@ -46,6 +57,8 @@ def _tensors(metadata: dict[str, Any], source: Callable[[str], SourceFile]) -> l
     tensors = []
     for name, entry in metadata["state_dict_metadata"].items():
         if kind(entry) != "TensorStorageMetadata":
+            if str(name).endswith(".weight"):
+                tensors.append(unreadable(name, (), "", NOT_A_TENSOR))
             continue
         fields, blocks = attributes(entry), []
         properties = fields["properties"].state

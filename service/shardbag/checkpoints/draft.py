@@ -20,19 +20,24 @@ _INTRODUCTION = """\
 """
 
 
-def draft_config(tensors: Sequence[Tensor]) -> str:
+def draft_config(tensors: Sequence[Tensor], notes: Sequence[str] = ()) -> str:
     """Valid YAML throughout, with whatever is not a table in comments. Pooling is left open."""
-    text = _INTRODUCTION
+    text = _INTRODUCTION + "".join(f"# Note: {note}.\n" for note in notes)
     tables = [tensor for tensor in tensors if table_name(tensor)]
     maybe = possible_tables(tensors)
     if maybe and not tables:
         text += "# These are guesses: an nn.Embedding looks like a Linear without a bias.\n"
         tables, maybe = maybe, []
-    text += "is_weighted: false\n" + ("tables:\n" if tables else "tables: []\n")
+    entries, refusals = [], []
     for name, tensor in zip(_names(tables), tables, strict=True):
-        if problem := unusable(tensor):
-            raise InvalidModel(f"{tensor.name!r} {problem}")
-        text += _entry(name, tensor, tensors)
+        try:
+            entries.append(_entry(name, tensor, tensors))
+        except InvalidModel as error:
+            refusals.append(f"table {name!r}: {error}")
+    if refusals and not entries and all(map(unusable, maybe)):
+        raise InvalidModel(refusals[0])
+    text += "".join(f"# LEFT OUT, as it cannot be imported: {why}.\n" for why in refusals)
+    text += "is_weighted: false\n" + ("tables:\n" if entries else "tables: []\n") + "".join(entries)
     listed = {tensor.name for tensor in [*tables, *maybe]}
     text += _comment("Not recognised, but perhaps tables; add each with `tensor`", maybe)
     return text + _comment("Other tensors", [t for t in tensors if t.name not in listed])
@@ -47,6 +52,8 @@ def _names(tables: Sequence[Tensor]) -> list[str]:
 
 
 def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
+    if problem := unusable(tensor):
+        raise InvalidModel(f"{tensor.name!r} {problem}")
     text = (
         f"  - name: {_quoted(name)}\n"
         f"    feature_names: [{_quoted(name)}]\n"
@@ -71,7 +78,10 @@ def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
 
 
 def _comment(title: str, tensors: Sequence[Tensor]) -> str:
-    lines = [f"#   {_quoted(t.name)}  {t.dtype} {list(t.shape)}\n" for t in tensors]
+    lines = [
+        f"#   {_quoted(t.name)}  {t.dtype} {list(t.shape)}{f'  {t.problem}' if t.problem else ''}\n"
+        for t in tensors
+    ]
     return f"\n# {title}:\n{''.join(lines)}" if lines else ""
 
 

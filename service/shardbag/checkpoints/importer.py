@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import starmap
+from itertools import accumulate, starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.checkpoints.config import load_config
-from shardbag.checkpoints.formats import read_checkpoint
+from shardbag.checkpoints.formats import open_checkpoint
 from shardbag.checkpoints.matching import default_config, possible_tables, table_name
 from shardbag.checkpoints.sample import read_sample
 from shardbag.checkpoints.sources import find_sources
@@ -49,6 +49,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class ImportedTable:
+    """A table as it was written, with the tensor that it came from."""
+
     table: Table
     source: Tensor
     loss: Loss
@@ -56,12 +58,16 @@ class ImportedTable:
 
 @dataclass(frozen=True)
 class ImportReport:
+    """What an import took from the checkpoint, and what it left."""
+
     manifest: Manifest
     tables: tuple[ImportedTable, ...]
     skipped_tables: tuple[Tensor, ...]
     """Tables that the config leaves out, and weights that may be tables."""
     skipped_others: tuple[Tensor, ...]
     """Dense layers, optimizer state and the like."""
+    notes: tuple[str, ...]
+    """What was left or assumed in reading the checkpoint."""
 
 
 def import_checkpoint(
@@ -79,7 +85,7 @@ def import_checkpoint(
     directory = ModelDirectory(model_dir)
     settings = None if config is None else load_config(config)
     sample = None if requests is None else read_sample(requests)
-    tensors = read_checkpoint(Path(checkpoint), trust_pickle=trust_pickle)
+    tensors, notes = open_checkpoint(Path(checkpoint), trust_pickle=trust_pickle)
     sources = find_sources(settings or default_config(tensors), tensors, pooling, dtype)
     schema = Schema(tuple(source.table for source in sources))
     if sample:
@@ -99,7 +105,24 @@ def import_checkpoint(
         tuple(imported),
         tuple(tensor for tensor in skipped if tensor.name in tables),
         tuple(tensor for tensor in skipped if tensor.name not in tables),
+        (*notes, *_unapplied_state(imported, skipped)),
     )
+
+
+def _unapplied_state(imported: list[ImportedTable], skipped: list[Tensor]) -> Iterator[str]:
+    """A plain embedding saves only its weight, so one that saves more may compute other rows."""
+    tables = {
+        item.source.name.removesuffix(".weight"): item.table.name
+        for item in imported
+        if item.source.name.endswith(".weight")
+    }
+    for tensor in skipped:
+        for module in accumulate(tensor.name.split(".")[:-1], "{}.{}".format):
+            if table := tables.pop(module, None):
+                yield (
+                    f"the module of table {table!r} saved more than its weight, such as "
+                    f"{tensor.name!r}; only the weight is served"
+                )
 
 
 def _packer(imported: list[ImportedTable], progress: Progress | None) -> PackedRows:

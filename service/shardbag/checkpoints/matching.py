@@ -20,7 +20,10 @@ _WRAPPED = re.compile(r"(?<![^.])_embedding_(module|bag_collection|collection)\.
 def table_name(tensor: Tensor) -> str | None:
     """The table's own name, if the tensor's name shows that it is one."""
     match = _TABLE.search(tensor.name)
-    return (match[1] or match[2]) if match and len(tensor.shape) == 2 else None
+    # Other models have an `embeddings` too, with norms and convolutions in it.
+    if not match or (match[0].lstrip(".").startswith("embeddings.") and not _may_be_matrix(tensor)):
+        return None
+    return match[1] or match[2]
 
 
 def possible_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -29,7 +32,7 @@ def possible_tables(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [
         tensor
         for tensor in tensors
-        if len(tensor.shape) == 2
+        if (_may_be_matrix(tensor) or (len(tensor.shape) == 1 and _TABLE.search(tensor.name)))
         and _ends_with(tensor, "weight")
         and tensor.name not in biased
         and not table_name(tensor)
@@ -54,6 +57,8 @@ def default_config(tensors: Sequence[Tensor]) -> Config:
     found = [(name, tensor) for tensor in tensors if (name := table_name(tensor))]
     if not found:
         maybe = possible_tables(tensors)
+        if maybe and all(map(unusable, maybe)):
+            raise InvalidModel(f"{maybe[0].name!r} {unusable(maybe[0])}")
         raise InvalidModel(
             f"no embedding table is recognised among the checkpoint's {len(tensors)} tensors; "
             + (
@@ -102,12 +107,25 @@ def unusable(tensor: Tensor) -> str | None:
     """Why this tensor cannot be a table's source, if it cannot."""
     if tensor.problem:
         return tensor.problem
+    if tensor.shape == (0,):
+        return (
+            "has shape [0]: it was not gathered before saving, as under DeepSpeed's ZeRO-3 or "
+            "FSDP; save the gathered state dict, which DeepSpeed's zero_to_fp32.py can rebuild"
+        )
     if len(tensor.shape) != 2:
-        return f"has shape {list(tensor.shape)}; a table has two dimensions"
+        hint = ", so if FSDP flattened it, save a full state dict" * (len(tensor.shape) == 1)
+        return f"has shape {list(tensor.shape)}; a table has two dimensions{hint}"
     if tensor.dtype not in FLOAT_LAYOUTS and not is_quantized(tensor):
         floats = ", ".join(FLOAT_LAYOUTS)
         return f"is {tensor.dtype}; a table must be one of {floats}, or quantized by TorchRec"
     return None
+
+
+def _may_be_matrix(tensor: Tensor) -> bool:
+    """A weight that was not gathered has lost its shape, and an unreadable one may show none."""
+    return (
+        len(tensor.shape) == 2 or tensor.shape == (0,) or bool(tensor.problem and not tensor.shape)
+    )
 
 
 def _matches(entry: TableConfig, tensors: Sequence[Tensor]) -> list[Tensor]:

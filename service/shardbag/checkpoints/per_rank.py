@@ -26,6 +26,8 @@ class Sharded:
 
 @dataclass(frozen=True)
 class RankFile:
+    """The tensors in the file that one rank saved."""
+
     path: Path
     tensors: dict[str, Tensor | Sharded]
 

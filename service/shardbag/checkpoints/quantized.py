@@ -31,6 +31,8 @@ _ByName = Mapping[str, Tensor]
 
 
 class Layout(NamedTuple):
+    """How the bytes of a quantized row are to be read."""
+
     dtype: Dtype
     dim: int
 
@@ -70,7 +72,7 @@ def recorded_layouts(tensor: Tensor, tensors: _ByName) -> list[Layout]:
     collection = owners(tensor)[:1]
     listed = _listed(collection[0], tensors) if collection else set()
     peers = [t for t in tensors.values() if table_name(t) and owners(t)[:1] == collection]
-    shapes = {(peer.shape[0], _width(peer, tensors)) for peer in peers}
+    shapes = {(peer.shape[0], _width(peer, tensors)) for peer in peers if len(peer.shape) == 2}
     own = tensor.shape[0], _width(tensor, tensors)
     # The padding of rows is not recorded, but it is the same throughout a collection.
     return sorted(

@@ -1,4 +1,4 @@
-"""Reads safetensors files, alone or as a set with an index. Needs no torch."""
+"""Reads a safetensors file, and what its metadata says of its tensors. Needs no torch."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from shardbag.checkpoints.documents import read_document
+from shardbag.checkpoints.parts import Part
+from shardbag.checkpoints.pickles import sizes
 from shardbag.checkpoints.tensors import SourceFile, Tensor
 from shardbag.core.errors import InvalidModel
 
@@ -21,9 +22,16 @@ _DTYPES = {
     "I32": "int32",
     "I64": "int64",
 }
+# Where torch's HuggingFaceStorageWriter records which block of each tensor a file holds.
+_SHARDING = "DCP_SHARDING_INFO"
 
 
-def read_safetensors(path: Path) -> list[Tensor]:
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def read_safetensors(path: Path) -> Part:
     source = SourceFile(path)
     try:
         # The library validates the file. It cannot read bf16 without torch, so we read the rows.
@@ -34,27 +42,10 @@ def read_safetensors(path: Path) -> list[Tensor]:
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start = file.tell()
-    header.pop("__metadata__", None)
-    return [_tensor(source, data_start, name, entry) for name, entry in header.items()]
-
-
-def read_safetensors_index(path: Path) -> list[Tensor]:
-    try:
-        index = read_document(path)
-    except InvalidModel as error:
-        raise InvalidModel(f"{path}: {error}") from None
-    files = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise InvalidModel(f"{path} is not a safetensors index: it has no valid 'weight_map'")
-    held = {
-        (tensor.name, file): tensor
-        for file in set(files.values())
-        for tensor in read_safetensors(path.parent / file)
-    }
-    for name, file in files.items():
-        if (name, file) not in held:
-            raise InvalidModel(f"{path} says that {name!r} is in {file}, but it is not there")
-    return [held[place] for place in files.items()]
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = [_tensor(source, data_start, name, entry) for name, entry in header.items()]
+    offsets = _offsets(path, metadata[_SHARDING], tensors) if _SHARDING in metadata else {}
+    return Part(path, tensors, offsets, metadata, path.stat().st_size - data_start)
 
 
 def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
@@ -62,3 +53,13 @@ def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any
     offset = data_start + entry["data_offsets"][0]
     dim = math.prod(shape[1:])
     return Tensor(name, shape, dtype, lambda: source.matrix(offset, dtype, dim, (dim, 1)))
+
+
+def _offsets(path: Path, text: str, tensors: list[Tensor]) -> dict[str, tuple[int, ...]]:
+    try:
+        listed = json.loads(text)
+        return {t.name: sizes(listed[t.name]["saved_offsets"]) for t in tensors if t.name in listed}
+    except (ValueError, LookupError, TypeError):
+        raise InvalidModel(
+            f"{path} is damaged: its {_SHARDING} does not say where its tensors belong"
+        ) from None

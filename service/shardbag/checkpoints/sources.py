@@ -16,6 +16,8 @@ from shardbag.core.schema import Dtype, Pooling, Table
 
 @dataclass(frozen=True)
 class Source:
+    """A table to serve, with the tensor that holds its rows."""
+
     table: Table
     rows: Tensor
     id_map: IdMap | None

@@ -56,6 +56,13 @@ class Tensor:
         return self.open()(0, self.shape[0])[:, 0]
 
 
+class Checkpoint(NamedTuple):
+    """A checkpoint's tensors in saved order, and what to tell the user of how it was read."""
+
+    tensors: list[Tensor]
+    notes: list[str]
+
+
 def unreadable(name: str, shape: tuple[int, ...], dtype: str, problem: str) -> Tensor:
     """A tensor that is an error only if it is needed."""
 

@@ -52,6 +52,8 @@ class Record:
 
 @dataclass
 class Storage:
+    """The values that tensors are views of, and where in the file they lie."""
+
     dtype: str
     itemsize: int
     count: int
@@ -87,6 +89,7 @@ def load(source: SourceFile, start: int = 0, size: int | None = None) -> Any:
             archive = zipfile.ZipFile(window)
         except OSError as error:  # a seek to a damaged offset
             raise zipfile.BadZipFile(error) from None
+        _check_kind(source.path, archive)
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
             return load(_decompressed(source.path, archive))
         records = {}
@@ -99,6 +102,25 @@ def load(source: SourceFile, start: int = 0, size: int | None = None) -> Any:
         return _load_records(source.path, file, records)
 
 
+def _check_kind(path: Path, archive: zipfile.ZipFile) -> None:
+    """torch writes other things than state dicts as zip archives too."""
+    names = {name.split("/", 1)[-1] for name in archive.namelist()}
+    if "constants.pkl" in names:
+        raise InvalidModel(
+            f"{path} is a TorchScript archive, which holds code; save `model.state_dict()` instead"
+        )
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        raise InvalidModel(
+            f"{path} is a .pt2 archive from torch.export, which holds a program; save its weights "
+            "with `torch.save(torch.export.load(path).state_dict, new_path)`"
+        )
+    if "data.pkl" not in names:
+        raise InvalidModel(
+            f"{path} is a zip archive that torch.save did not write, or a damaged one; "
+            "unpack it if a checkpoint is inside, or else save `model.state_dict()`"
+        )
+
+
 def _load_records(path: Path, file: BinaryIO, records: dict[str, Record]) -> Any:
     def content(name: str) -> bytes:
         file.seek(records[name].start)
@@ -107,10 +129,6 @@ def _load_records(path: Path, file: BinaryIO, records: dict[str, Record]) -> Any
     def storage(key: Any) -> Storage:
         return _storage(key, records[f"data/{key[2]}"])
 
-    if "constants.pkl" in records:
-        raise InvalidModel(
-            f"{path} is a TorchScript archive, which holds code; save `model.state_dict()` instead"
-        )
     if "byteorder" in records:
         _check_byte_order(path, content("byteorder") == b"little")
     if not records["data.pkl"].is_intact():

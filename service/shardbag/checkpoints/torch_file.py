@@ -6,9 +6,9 @@ from typing import Any
 
 from shardbag.checkpoints.per_rank import RankFile, sharded_from
 from shardbag.checkpoints.pickles import NeedsTrust, StandIn, attributes
-from shardbag.checkpoints.tensors import SourceFile
+from shardbag.checkpoints.tensors import SourceFile, Tensor, unreadable
 from shardbag.checkpoints.torch_archive import explaining_damage, load
-from shardbag.checkpoints.torch_tensors import tensor_from
+from shardbag.checkpoints.torch_tensors import NOT_A_TENSOR, tensor_from
 from shardbag.core.errors import InvalidModel
 
 
@@ -35,12 +35,35 @@ def read_torch(path: Path, trust_pickle: bool) -> RankFile:
 def _read(source: SourceFile) -> RankFile:
     saved = RankFile(source.path, {})
     with explaining_damage(source.path):
-        for name, value in _leaves(load(source), ()):
-            if found := sharded_from(name, value) or tensor_from(name, value):
+        content = load(source)
+        _refuse_model_parallel(source.path, content)
+        for name, value in _leaves(content, ()):
+            if (
+                found := sharded_from(name, value)
+                or tensor_from(name, value)
+                or _object(name, value)
+            ):
                 if name in saved.tensors:
                     raise InvalidModel(f"{source.path} holds two tensors named {name!r}")
                 saved.tensors[name] = found
     return saved
+
+
+def _refuse_model_parallel(path: Path, content: Any) -> None:
+    """DeepSpeed saves each rank's slice of a tensor as if it were whole."""
+    ranks = content.get("mp_world_size") if isinstance(content, dict) else None
+    if isinstance(ranks, int) and ranks > 1:
+        raise InvalidModel(
+            f"{path} is from one of DeepSpeed's {ranks} model-parallel ranks, and does not show "
+            "how its tensors were cut; merge the ranks' files, and save the whole state dict"
+        )
+
+
+def _object(name: str, value: Any) -> Tensor | None:
+    """An object in a weight's place must not pass unseen, since it may be a table."""
+    if isinstance(value, StandIn) and name.endswith(".weight"):
+        return unreadable(name, (), "", NOT_A_TENSOR)
+    return None
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

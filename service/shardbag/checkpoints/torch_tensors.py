@@ -8,6 +8,7 @@ from shardbag.checkpoints.tensors import RowReader, Tensor, unreadable
 from shardbag.checkpoints.torch_archive import Storage
 from shardbag.core.errors import InvalidModel
 
+NOT_A_TENSOR = "was saved as a Python object, such as a NumPy array; save it as a tensor"
 _NOT_DENSE = "is not stored as plain dense values; save `tensor.to_dense().clone()`"
 
 
@@ -27,7 +28,9 @@ def tensor_from(name: str, value: Any) -> Tensor | None:
             dtype = kind(args[6])
             return unreadable(name, sizes(args[2]), dtype, f"is {dtype}, which cannot be served")
         case "_rebuild_sparse_tensor":
-            return unreadable(name, sizes(args[1][2 if len(args[1]) < 5 else 3]), "", _NOT_DENSE)
+            # Each sparse layout puts another number of index tensors before the shape.
+            shape = next((sizes(part) for part in args[1] if kind(part) == "Size"), ())
+            return unreadable(name, shape, "", _NOT_DENSE)
         case "_rebuild_meta_tensor_no_storage":
             problem = "holds no values: it was on the meta device when it was saved"
             return unreadable(name, sizes(args[1]), kind(args[0]), problem)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -39,7 +40,10 @@ def _tensors_of(value: Any) -> Any:
         return {str(key): _tensors_of(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_tensors_of(item) for item in value]
-    return value if isinstance(value, torch.Tensor) else None
+    if isinstance(value, np.ndarray):  # The reader only has to see that an array was here.
+        return np.empty(0)
+    # An integer may be a count of ranks.
+    return value if isinstance(value, torch.Tensor) or type(value) is int else None
 
 
 def _refuse_lost_settings(model: nn.Module) -> None:

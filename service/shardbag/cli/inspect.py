@@ -20,7 +20,7 @@ def inspect_command(
     trust_pickle: TrustOption = False,
 ) -> None:
     """Show what a model directory holds, or draft a config for a checkpoint."""
-    from shardbag.checkpoints.formats import is_checkpoint, read_checkpoint
+    from shardbag.checkpoints.formats import is_checkpoint, open_checkpoint
 
     directory = ModelDirectory(path)
     if not directory.files.exists():
@@ -32,4 +32,5 @@ def inspect_command(
     else:
         from shardbag.checkpoints.draft import draft_config
 
-        typer.echo(draft_config(read_checkpoint(Path(path), trust_pickle=trust_pickle)), nl=False)
+        tensors, notes = open_checkpoint(Path(path), trust_pickle=trust_pickle)
+        typer.echo(draft_config(tensors, notes), nl=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from shardbag.checkpoints.importer import ImportedTable, ImportReport, Loss
+from shardbag.checkpoints.matching import unusable
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.cli.show_model import print_tables
 from shardbag.cli.text import command, printable
@@ -20,8 +21,11 @@ def print_import(report: ImportReport, model_dir: str | Path) -> None:
     for item in report.tables:
         for note in _notes(item):
             typer.echo(f"Note: table {item.table.name!r} {note}.")
+    for note in report.notes:
+        typer.echo(f"Note: {note}.")
     for tensor in report.skipped_tables:
-        typer.echo(f"Skipped {printable(tensor.name)} {list(tensor.shape)}: not in a config.")
+        why = "not in a config" + (f"; it {problem}" if (problem := unusable(tensor)) else "")
+        typer.echo(f"Skipped {printable(tensor.name)} {list(tensor.shape)}: {printable(why)}.")
     if report.skipped_others:
         typer.echo(printable(_describe_others(report.skipped_others)))
     typer.echo(
