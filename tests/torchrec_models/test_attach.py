@@ -1,11 +1,15 @@
 """Attached modules against the originals."""
 
 import copy
+import io
 
 import pytest
 import torch
+import torchrec.fx
 from tensordict import TensorDict
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchrec import KeyedJaggedTensor
 
 from shardbag import Client, Error, InvalidRequest, NotFound
@@ -201,6 +205,110 @@ def test_hooks_and_second_uses_survive(local, client):
     attach(model, client, exclude=["kept"])
     assert model.again is model.words and type(model.kept) is nn.Embedding
     assert_same(model.again(torch.tensor([4])), 2 * local.words.weight[[4]])
+
+
+def test_hooks_keep_their_options_settings_and_handles(local, client):
+    def shift(module, arguments, options):
+        return (), {"input": options["input"] + 1}
+
+    words, calls = nn.Embedding(30, 5), []
+    words.scale = 3
+    words.register_forward_pre_hook(shift, with_kwargs=True)
+    handle = words.register_forward_hook(lambda module, ids, rows: module.scale * rows)
+    words.register_forward_hook(lambda *_: calls.append(1), always_call=True, prepend=True)
+    model = attach(nn.ModuleDict({"words": words}), client)
+    assert_same(model.words(input=torch.tensor([4])), 3 * local.words.weight[[5]])
+    handle.remove()
+    assert_same(model.words(input=torch.tensor([4])), local.words.weight[[5]])
+    with pytest.raises(InvalidRequest, match="id 30"):
+        model.words(input=torch.tensor([29]))
+    assert len(calls) == 3
+
+
+def test_hooks_that_cannot_run_are_not_passed_by_in_silence(local, client):
+    module, kjt = bags(("user", 41, 8, ["user"], "SUM")), random_kjt()
+    module.embedding_bags["user"].register_forward_hook(lambda *_: None)
+    module.register_forward_pre_hook(lambda module, features: kjt)
+    with pytest.warns(RuntimeWarning, match="will not run.*'embedding_bags.user'"):
+        attached = attach(module, client)
+    assert_same(attached(random_kjt(1))["user"], local.towers.query.ids(kjt)["user"])
+    with pytest.raises(InvalidRequest, match="pre-hook, which start would pass by"):
+        attached.start(kjt)
+
+
+@pytest.mark.parametrize("in_place", [True, False], ids=["module.compile", "torch.compile"])
+def test_a_module_that_was_compiled_before_gives_the_served_rows(local, client, in_place):
+    model, ids = nn.ModuleDict({"words": nn.Embedding(30, 5)}), torch.tensor([4])
+    if in_place:
+        model.words.compile(backend="eager")
+    else:
+        model["words"] = torch.compile(model.words, backend="eager")
+    model.words(ids)
+    attach(model, client)
+    for each in (ids, ids + 5):
+        assert_same(model.words(each), local.words(each))
+
+
+class TakesIds(nn.Module):
+    """Any kind of module as a function of one tensor, which every tracer accepts."""
+
+    def __init__(self, module, is_plain):
+        super().__init__()
+        self.module, self.is_plain = module, is_plain
+
+    def forward(self, ids):
+        if self.is_plain:
+            return self.module(ids)
+        return self.module(KeyedJaggedTensor(["item"], ids[0], lengths=torch.ones_like(ids[0])))
+
+
+def with_fake_tensors(module, ids):
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        module(mode.from_tensor(ids))
+
+
+TRACERS = {
+    "trace": torch.jit.trace,
+    "onnx": lambda module, ids: torch.onnx.export(module, (ids,), io.BytesIO(), dynamo=False),
+    "script": lambda module, ids: torch.jit.script(module),
+    "fx": lambda module, ids: torch.fx.symbolic_trace(module),
+    "torchrec": lambda module, ids: torchrec.fx.symbolic_trace(module),
+    "export": lambda module, ids: torch.export.export(module, (ids,)),
+    "strict export": lambda module, ids: torch.export.export(module, (ids,), strict=True),
+    "make_fx": lambda module, ids: make_fx(module)(ids),
+    "fake": with_fake_tensors,
+    "vmap": lambda module, ids: torch.vmap(module)(ids[None]),
+    "grad": lambda module, ids: torch.func.grad(lambda x: x * module(ids))(torch.ones(())),
+    "functionalize": lambda module, ids: torch.func.functionalize(module)(ids),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracing_is_refused_for_every_kind_of_module(remote, client, tracer):
+    whole = nn.ModuleDict({"words": nn.Embedding(30, 5)})
+    whole.__class__ = type("Whole", (nn.ModuleDict,), {"forward": lambda m, ids: m.words(ids)})
+    modules = [attach(whole, client), remote.words, TakesIds(remote.mean_bag, True)]
+    for name in ("hashed", "sequences", "positions", "zch", "zch_sequences"):
+        modules.append(TakesIds(remote[name], False))
+    for module in modules:
+        with pytest.raises(Error, match="pass their outputs to the dense layers"):
+            TRACERS[tracer](module, torch.tensor([[1, 2]]))
+
+
+def test_a_full_graph_is_refused_with_the_same_advice(remote):
+    for module in (remote.words, remote.towers):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="pass their outputs to the dense"):
+            torch.compile(module, backend="eager", fullgraph=True)(torch.tensor([1]))
+
+
+def test_the_dense_layers_may_be_traced_or_mapped_alone(local, remote):
+    ids, factors = torch.tensor([1, 2]), torch.tensor([2.0, 3.0])
+    mapped = torch.vmap(lambda factor: factor * remote.words(ids))(factors)
+    assert_same(mapped, factors[:, None, None] * local.words(ids))
+    inputs = torch.rand(3, 32)
+    dense = torch.export.export(remote.towers.query.dense, (inputs,)).module()
+    assert_same(dense(inputs), local.towers.query.dense(inputs))
 
 
 def test_a_lone_collection_may_order_its_tables_and_features_freely(local, client):

@@ -18,6 +18,7 @@ from tests.torchrec_models.zoo import (
     bags,
     one_each,
     position_weighted,
+    published_ids,
     random_kjt,
     zch,
 )
@@ -124,12 +125,6 @@ def test_published_rows_bring_the_service_level_with_training(live):
             assert not torch.allclose(served(probe), expected, atol=1e-3)
             assert live.wait_for(publisher.publish()) == base + number
             assert_same(served(probe), expected)
-
-
-def published_ids(path, version):
-    directory = ModelDirectory(path)
-    update = read_update(directory, directory.manifest(version))
-    return {name: ids.tolist() for name, (ids, _) in update.items()}
 
 
 def test_notes_training_batches_and_keeps_them_through_a_failure(tmp_path):

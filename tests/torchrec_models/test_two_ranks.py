@@ -12,7 +12,15 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.updates import read_update
 from shardbag.torch import attach
 from tests.support.cluster import ROOT, Cluster, environment
-from tests.torchrec_models.zoo import TwoTower, assert_same, one_each, random_kjt, stored_rows
+from tests.torchrec_models.zoo import (
+    TwoTower,
+    assert_same,
+    newest_rows,
+    one_each,
+    published_ids,
+    random_kjt,
+    stored_rows,
+)
 
 TABLES = {
     "user": ("query.ids.embedding_bags.user", ["user"]),
@@ -79,6 +87,17 @@ def test_the_update_has_the_rows_that_either_rank_read_and_all_that_changed(out,
         assert ids.tolist() == read.unique().tolist()
         rows[name][ids] = packed.view("<f4")
         np.testing.assert_array_equal(rows[name], seen[0]["updated"][f"{key}.weight"])
+
+
+def test_rows_that_a_train_pipeline_changes_are_published(out, seen):
+    assert all(each["patched"] for each in seen)
+    assert published_ids(out / "pipeline", 2) == {"t": [0, 1, 2, 10, 11, 12, 28, 29]}
+    trained = seen[0]["pipelined"]["ids.embedding_bags.t.weight"]
+    np.testing.assert_array_equal(newest_rows(out / "pipeline")["t"], trained)
+
+
+def test_a_hook_inside_a_sharded_collection_is_refused_on_both_ranks(seen):
+    assert all("hook '<lambda>' on '_lookups.0'" in each["hooked"] for each in seen)
 
 
 def test_a_large_table_travels_in_bounded_chunks(out, seen):

@@ -16,18 +16,20 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torchrec import KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from shardbag import Error
 from shardbag.torch import Publisher, export
 from shardbag.torch.rows import LocalRows
-from tests.torchrec_models.zoo import TwoTower, bags, position_weighted, random_kjt, zch
+from tests.torchrec_models.zoo import TwoTower, bags, one_each, position_weighted, random_kjt, zch
 
 FUSED = {"compute_kernel": "fused"}
 LEARNING = {"fused_params": {"learning_rate": 0.5}}
@@ -103,6 +105,43 @@ def train_two_towers(out, rank):
         step(random_kjt(200 + rank, batch_size=2))
         seen |= {"published": [publisher.publish(), publisher.publish()], "updated": whole(model)}
     return seen
+
+
+class Summed(nn.Module):
+    """Takes a batch and gives a loss, as a train pipeline expects."""
+
+    def __init__(self):
+        super().__init__()
+        self.ids = bags(("t", 30, 4, ["item"], "SUM"), device="meta")
+
+    def forward(self, batch):
+        loss = self.ids(batch.sparse_features).values().sum()
+        return loss, loss.detach()
+
+
+def train_in_a_pipeline(out, rank):
+    """The pipeline replaces the collection's forward, and calls its steps itself."""
+    layout = {"t": plans.row_wise(**FUSED)}
+    model = shard(Summed(), {"ids": (EmbeddingBagCollectionSharder(**LEARNING), layout)})
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    pipeline = TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
+    ids = [torch.tensor([10 * rank + number]) for number in range(3)]
+    batches = (Batch(torch.zeros(1), one_each(each, "item"), torch.zeros(1)) for each in ids)
+    export(model, out / "pipeline")
+
+    collection = model.module.ids
+    with Publisher(model, out / "pipeline") as publisher:
+        context = collection.create_context()
+        features = collection.input_dist(context, one_each(torch.tensor([28 + rank]), "item"))
+        pooled = collection.compute_and_output_dist(context, features.wait().wait())
+        pooled.values().sum().backward()
+        for _ in ids:
+            pipeline.progress(batches)
+        publisher.publish()
+
+    collection._lookups[0].register_forward_hook(lambda module, ids, rows: 2 * rows)
+    hooked = failure_of(lambda: export(model, out / "no"))
+    return {"pipelined": whole(model), "hooked": hooked, "patched": "forward" in vars(collection)}
 
 
 def export_big_table(out, rank):
@@ -200,6 +239,7 @@ def main(rank, out):
     dist.init_process_group("gloo", meeting, patience, world_size=2, rank=rank)
     seen = train_two_towers(out, rank) | export_big_table(out, rank)
     seen |= export_wrapped_collections(out) | meet_torchrecs_quirks(out)
+    seen |= train_in_a_pipeline(out, rank)
     train_copies(out, rank)
     torch.save(seen, out / f"rank{rank}.pt")
     dist.barrier()

@@ -32,6 +32,7 @@ from shardbag.core.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 from shardbag.store.rows import map_pieces
+from shardbag.store.updates import read_update
 
 KEYS = ["user", "item", "history", "tags", "clicks", "recent", "unused"]
 RAW_IDS = torch.tensor([2**40 + 7 * number for number in range(12)])
@@ -205,6 +206,23 @@ def stored_rows(model_dir, version=1):
         )
         for t, start in zip(tables, mapped.offsets, strict=True)
     }
+
+
+def newest_rows(model_dir):
+    """The values of the newest version, which may be a row update of fp32 tables."""
+    directory = ModelDirectory(model_dir)
+    base, *updates = directory.chain(directory.newest().version)
+    rows = stored_rows(model_dir, base.version)
+    for manifest in updates:
+        for name, (ids, packed) in read_update(directory, manifest).items():
+            rows[name][ids] = packed.view("<f4")[:, : rows[name].shape[1]]
+    return rows
+
+
+def published_ids(path, version):
+    directory = ModelDirectory(path)
+    update = read_update(directory, directory.manifest(version))
+    return {name: ids.tolist() for name, (ids, _) in update.items()}
 
 
 def assert_same(actual, expected):

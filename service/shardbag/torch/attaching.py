@@ -1,13 +1,16 @@
 """`attach`: swaps a model's embedding modules for ones that ask the service."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
 from shardbag.client.sync_client import Client
 from shardbag.core.errors import InvalidModel
-from shardbag.torch.collection import Collection, is_sharded, label
+from shardbag.torch.collection import Collection, is_sharded, label, lineage
 from shardbag.torch.finding import find_modules, match_names, name_tables
+from shardbag.torch.probe import check_lookup, dropped_hooks
 from shardbag.torch.remote import Remote
 from shardbag.torch.remote_plain import RemoteEmbedding, RemoteEmbeddingBag
 from shardbag.torch.remote_torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
@@ -47,11 +50,18 @@ def attach(
         for ancestors, name in each.places:
             if not ancestors:
                 return remote
-            setattr(ancestors[-1], name, remote)
+            _swap(ancestors[-1], name, remote)
             # Every ancestor, since a caller may run one tower of a model alone.
             for ancestor in ancestors:
                 make_one_pass(ancestor)
     return model
+
+
+def _swap(parent: Any, name: str, remote: Remote) -> None:
+    setattr(parent, name, remote)
+    # The wrapper that torch.compile returns would go on calling the module that it was given.
+    if "torch._dynamo.eval_frame.OptimizedModule" in lineage(parent):
+        parent._initialize()
 
 
 def _stand_in(what: Collection | Remote) -> Remote:
@@ -62,6 +72,15 @@ def _stand_in(what: Collection | Remote) -> Remote:
             f"{label(what.path, what.module)} is sharded for training; attach a model that is "
             "not, with its tables on the meta device"
         )
+    if hooks := dropped_hooks(what):
+        check_lookup(what)
+        if not what.is_plain:
+            warnings.warn(
+                f"once attached, {label(what.path, what.module)} has no inner modules, so these "
+                f"will not run on them: {', '.join(hooks):.500}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     if what.is_plain:
         return RemoteEmbeddingBag(what) if what.is_pooled else RemoteEmbedding(what)
     return RemoteEmbeddingBagCollection(what) if what.is_pooled else RemoteEmbeddingCollection(what)

@@ -4,14 +4,17 @@ TorchRec's classes are recognised by name, so that it is never imported for a mo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from shardbag.core.errors import InvalidModel
+from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Table, first_repeated
+from shardbag.torch.overrides import check_methods, check_weight
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,44 @@ class Collection:
         """Each table's tensor. Only the state dict shows a sharded one, and flushes its caches."""
         if self.is_plain:
             return {self.tables[0].name: self.holder.weight}
-        state = self.holder.state_dict()
         group = "embedding_bags" if self.is_pooled else "embeddings"
+        if not is_sharded(self.holder):
+            return {name: inner.weight for name, inner in getattr(self.holder, group).items()}
+        state = self.holder.state_dict()
         return {table.name: state[f"{group}.{table.name}.weight"] for table in self.tables}
+
+    def id_map(self, table: str) -> IdMap:
+        raw_ids, rows = (
+            self.zch[table]._mch_sorted_raw_ids,
+            self.zch[table]._mch_remapped_ids_mapping,
+        )
+        return IdMap(raw_ids.cpu().numpy(), rows.cpu().numpy())
 
 
 def describe(path: str, module: nn.Module) -> Collection | None:
     """None for a module that is not an embedding module, though it may contain some."""
-    try:
+    with refusing(path, module):
         return _describe(path, module)
+
+
+@contextmanager
+def refusing(path: str, module: nn.Module) -> Iterator[None]:
+    """Gives a refusal the module's name, and the way around it."""
+    try:
+        yield
     except InvalidModel as error:
         advice = f". To keep it in the model, pass exclude=[{path!r}]" if path else ""
-        raise InvalidModel(f"cannot serve {label(path, module)}: {error}{advice}") from None
+        raise InvalidModel(
+            f"cannot serve {label(path, module)}: {error}{advice}"
+        ) from error.__cause__
+
+
+@contextmanager
+def _inside(part: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidModel as error:
+        raise InvalidModel(f"in {part}, {error}") from None
 
 
 def label(path: str, module: nn.Module) -> str:
@@ -65,8 +94,7 @@ def lineage(module: object) -> dict[str, Any]:
 def _describe(path: str, module: nn.Module) -> Collection | None:
     for name, kind in lineage(module).items():
         if read := _READERS.get(name):
-            if type(module).forward is not kind.forward:
-                raise InvalidModel(f"it overrides the forward of {kind.__name__}")
+            check_methods(module, kind)
             return read(path, module)
         if name.startswith(_UNSERVED):
             raise InvalidModel(
@@ -87,8 +115,7 @@ def _plain(path: str, module: Any) -> Collection:
 def _check_options(module: Any) -> None:
     if module.max_norm is not None:
         raise InvalidModel("max_norm rescales rows as they are read")
-    if "weight" not in module._parameters:
-        raise InvalidModel("its weight is computed, by a parametrization or by pruning")
+    check_weight(module)
     if isinstance(module, nn.EmbeddingBag):
         if module.mode == "max":
             raise InvalidModel("mode='max' is not served; sum and mean are")
@@ -111,12 +138,29 @@ def _sequences(path: str, module: Any) -> Collection:
 
 def _torchrec(path: str, module: Any, tables: tuple[Table, ...], is_pooled: bool) -> Collection:
     if not is_sharded(module):
-        for table in tables:
-            inner = (module.embedding_bags if is_pooled else module.embeddings)[table.name]
-            found = _describe(table.name, inner)
-            if found is None or found.tables[0].pooling != table.pooling:
-                raise InvalidModel(f"the module of table {table.name!r} differs from its config")
+        inner = module.embedding_bags if is_pooled else module.embeddings
+        # TorchRec pairs modules with features by position, whatever their names.
+        if list(inner) != (names := [table.name for table in tables]):
+            raise InvalidModel(f"it has modules for {list(inner)}, but configs for {names}")
+        for table, features in zip(tables, module._feature_names, strict=True):
+            with _inside(f"table {table.name!r}"):
+                _check_against_config(inner[table.name], table, tuple(features))
     return Collection(path, module, tables, module, is_pooled)
+
+
+def _check_against_config(inner: Any, table: Table, features: tuple[str, ...]) -> None:
+    if (found := _describe(table.name, inner)) is None or not found.is_plain:
+        raise InvalidModel(f"the module differs from its config: it is a {type(inner).__name__}")
+    for fact, actual, configured in (
+        ("pooling", found.tables[0].pooling, table.pooling),
+        ("shape", tuple(inner.weight.shape), (table.num_embeddings, table.embedding_dim)),
+        ("features", features, table.feature_names),
+        ("include_last_offset", getattr(inner, "include_last_offset", True), True),
+    ):
+        if actual != configured:
+            raise InvalidModel(
+                f"the module differs from its config: it has {fact} = {actual}, not {configured}"
+            )
 
 
 def _table(config: Any, pooling: Any, is_weighted: bool) -> Table:
@@ -128,7 +172,9 @@ def _table(config: Any, pooling: Any, is_weighted: bool) -> Table:
 
 
 def _wrapped(path: str, module: Any, inner: nn.Module) -> Collection:
-    if (collection := _describe(path, inner)) is None:
+    with _inside(f"its {type(inner).__name__}"):
+        collection = _describe(path, inner)
+    if collection is None:
         raise InvalidModel(f"it wraps a {type(inner).__name__}, which is no embedding collection")
     return replace(collection, module=module)
 
@@ -164,8 +210,13 @@ def _zch(path: str, module: Any) -> Collection:
     collection = _wrapped(path, module, module._embedding_module)
     if twice := first_repeated(key for table in collection.tables for key in table.feature_names):
         raise InvalidModel(f"feature {twice!r} has two ZCH tables, whose maps TorchRec mixes up")
+    maps = module._managed_collision_collection
+    if (kind := lineage(maps).get(f"{_LOCAL}mc_modules.ManagedCollisionCollection")) is None:
+        raise InvalidModel(f"its maps are in a {type(maps).__name__}, which is not TorchRec's")
+    with _inside(f"its {type(maps).__name__}"):
+        check_methods(maps, kind)
     # TorchRec pairs tables with maps by position, whatever their names.
-    remappers = module._managed_collision_collection._managed_collision_modules.values()
+    remappers = maps._managed_collision_modules.values()
     zch = {table.name: each for table, each in zip(collection.tables, remappers, strict=False)}
     for table in collection.tables:
         _require(remapper := zch[table.name], "MCHManagedCollisionModule")
@@ -187,6 +238,8 @@ def _require(module: nn.Module, name: str) -> None:
     kind = type(module)
     if kind.__name__ != name or not kind.__module__.startswith("torchrec.modules."):
         raise InvalidModel(f"it uses a {kind.__name__}, and only TorchRec's {name} is served")
+    with _inside(f"its {name}"):
+        check_methods(module, kind)
 
 
 _LOCAL, _SHARDED = "torchrec.modules.", "torchrec.distributed."

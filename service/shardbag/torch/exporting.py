@@ -18,6 +18,7 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, name_tables
+from shardbag.torch.probe import check_lookup
 from shardbag.torch.ranks import Ask, Ranks
 from shardbag.torch.rows import Held, LocalRows, RowReader
 
@@ -58,8 +59,9 @@ def export(
                 table = replace(own, name=name, is_weighted=own.is_weighted or name in weighted)
                 local.add(table, weights[own.name])
                 if own.name in collection.zch:
-                    id_maps[name] = _id_map(collection.zch[own.name])
+                    id_maps[name] = collection.id_map(own.name)
                 tables.append(table)
+            check_lookup(collection)
         return _schema(tables, local.held, dtype, ids), local.held
 
     schemas, held = zip(*ranks.each(prepare), strict=True)
@@ -139,8 +141,3 @@ def _by_table(option: str, given: PerTable, names: list[str]) -> dict[str, Any]:
         if name not in names:
             raise InvalidModel(f"{option} names table {name!r}, but applies only to {names}")
     return dict(given)
-
-
-def _id_map(remapper: Any) -> IdMap:
-    raw_ids, rows = remapper._mch_sorted_raw_ids, remapper._mch_remapped_ids_mapping
-    return IdMap(raw_ids.cpu().numpy(), rows.cpu().numpy())

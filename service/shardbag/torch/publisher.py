@@ -1,10 +1,11 @@
 """`Publisher`: sends the rows that training has touched to a model directory."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from torch import nn
@@ -12,24 +13,38 @@ from torch import nn
 from shardbag.core.errors import Error, InvalidModel
 from shardbag.core.schema import Table
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges
 from shardbag.store.updates import publish_update
 from shardbag.torch.checking import check_table, position_weights
+from shardbag.torch.checksums import Snapshot, differing_rows
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, match_names, name_tables
 from shardbag.torch.ranks import Ask, Ranks
 from shardbag.torch.rows import Held, Ids, LocalRows, RowReader, Rows
 from shardbag.torch.touched import Watcher
 
-# How many published rows of each table are kept, to notice rows that change without being read.
-_WITNESSES = 256
+T = TypeVar("T")
+Read = Callable[[Table, Ids], Rows]
+
+_NO_IDS = np.empty(0, np.int64)
+_DRIFTING = (
+    "rows of {} changed though no batch read them. They are published too, so updates may grow "
+    "to whole tables. Momentum, weight decay and tied weights do that; SGD, Adagrad and "
+    "SparseAdam do not"
+)
+_MIXED = (
+    "the full version {} of {} has other rows in {} than this model. Only the rows that training "
+    "touches are published on top of it, so two models are served mixed; export this one, or "
+    "load that one and make a new Publisher"
+)
 
 
 class Publisher:
-    """Notes the rows that the model's batches read, and publishes their values as row updates.
+    """Publishes the rows that training has read or changed, as row updates.
 
-    Make it right after `export`, with the same `exclude`. With a sharded or data-parallel model,
-    make it and call `publish` on every rank; only rank 0 uses the directory.
+    Make it after `export`, with the same `exclude`. With a sharded or data-parallel model, make it
+    and call `publish` on every rank; only rank 0 uses the directory.
     """
 
     def __init__(
@@ -38,51 +53,36 @@ class Publisher:
         self._model, self._model_dir, self._exclude = model, model_dir, exclude
         self._ranks = Ranks(model, with_copies=True)
         self._ranks.each(self._find)
-        self._names = self._ranks.lead(lambda ask: self._check()[1], lambda question: None)
+        self._names = self._ranks.lead(lambda ask: self._open(), lambda question: None)
+        # Only rank 0 fills these.
+        self._base_uid = self._last_uid = ""
+        self._unsaved: dict[str, Ids] = {}
+        self._last_ids: dict[str, Ids] = {}
+        self._snapshot, _ = self._with_rows(self._catch_up)
         self._watchers = [Watcher(collection) for collection in self._collections]
         every_set = [rows for watcher in self._watchers for rows in watcher.rows]
         self._touched = dict(zip(self._names, every_set, strict=True))
-        self._witnesses: dict[str, tuple[Ids, Rows]] = {}
 
     def publish(self) -> int:
-        """Publish the rows read since the last call, and return the version that has them.
+        """Publish the rows read or changed since the last call, and return their version.
 
-        Call it after the optimizer's step. If it fails, the rows stay noted for the next call.
-        With no rows to publish, no version is added.
+        Call it between the optimizer's steps. It reads every row once, to find the changed ones.
+        If it fails, the next call publishes them. With no rows to publish, no version is added.
         """
-        local, tables = LocalRows(), []
 
-        def prepare() -> dict[str, Held]:
+        def prepare() -> None:
             if not self._watchers:
                 raise Error("the publisher is closed")
             self._find()
-            names = iter(self._names)
-            for collection in self._collections:
-                weights = collection.weights()
-                for own in collection.tables:
-                    tables.append(table := replace(own, name=next(names)))
-                    local.add(table, weights[own.name])
-            return local.held
+            if sum(len(each.tables) for each in self._collections) != len(self._names):
+                raise InvalidModel("the model has gained or lost a table; make a new Publisher")
 
-        def answer(question: Any) -> Any:
-            if isinstance(question, str):
-                return self._touched[question].sorted()
-            return local.answer(question, self._ranks.rank)
-
-        held = self._ranks.each(prepare)
-        version, drifting = self._ranks.lead(
-            lambda ask: self._write(ask, tables, RowReader(tables, held)), answer
-        )
+        self._ranks.each(prepare)
+        self._snapshot, (version, concerns) = self._with_rows(self._write)
         for rows in self._touched.values():
             rows.clear()
-        if drifting:
-            warnings.warn(
-                f"rows of {drifting} changed though no batch read them, so the served rows are "
-                "behind the model's until the next export. Momentum, weight decay and tied weights "
-                "do that, and so does publishing before the optimizer's step",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        for concern in concerns:
+            warnings.warn(concern, RuntimeWarning, stacklevel=2)
         return version
 
     def close(self) -> None:
@@ -105,9 +105,42 @@ class Publisher:
                     "nothing without their map; export a full version, or list it in exclude=[...]"
                 )
 
-    def _check(self) -> tuple[int, list[str]]:
-        """The newest version, and its names for the model's tables, which must match its own."""
-        newest = ModelDirectory(self._model_dir).newest()
+    def _with_rows(self, work: Callable[[Ask, Read], T]) -> tuple[Snapshot, T]:
+        """Take a snapshot on every rank, then run `work` on rank 0, which may read any row.
+
+        Asked for a table's name, a rank gives the ids that it has read, and those that changed.
+        """
+        local, tables, snapshots = LocalRows(), [], []
+
+        def prepare() -> dict[str, Held]:
+            names = iter(self._names)
+            for collection in self._collections:
+                weights = collection.weights()
+                for own in collection.tables:
+                    tables.append(table := replace(own, name=next(names)))
+                    local.add(table, weights[own.name])
+            # Before any row is read, so that one that changes meanwhile is sent again next time.
+            snapshots.append(Snapshot(local))
+            return local.held
+
+        def answer(question: Any) -> Any:
+            if isinstance(question, str):
+                changed = snapshots[0].changed_since(self._snapshot, question)
+                return self._touched[question].sorted(), changed
+            return local.answer(question, self._ranks.rank)
+
+        held = self._ranks.each(prepare)
+        result = self._ranks.lead(
+            lambda ask: work(ask, partial(RowReader(tables, held).read, ask)), answer
+        )
+        return snapshots[0], result
+
+    def _open(self) -> list[str]:
+        self._directory = ModelDirectory(self._model_dir)
+        return self._check(self._directory.newest())
+
+    def _check(self, newest: Manifest) -> list[str]:
+        """The version's names for the model's tables, which must match its own."""
         where = f"version {newest.version} of {self._model_dir}"
         names = match_names(name_tables(self._collections), newest.schema, self._exclude, where)
         for collection, own_names in zip(self._collections, names, strict=True):
@@ -119,26 +152,62 @@ class Publisher:
                         f"the position weights of table {name!r} differ from those of {where}, "
                         "and a row update cannot carry them; export a full version"
                     )
-        return newest.version, [name for own_names in names for name in own_names]
+        return [name for own_names in names for name in own_names]
 
-    def _write(self, ask: Ask, tables: list[Table], reader: RowReader) -> tuple[int, list[str]]:
-        """Runs on rank 0. Gives the version, and the tables whose rows change unread."""
-        version, _ = self._check()
-        update, drifting = {}, []
-        for table in tables:
-            ids = np.unique(np.concatenate(ask(table.name, range(self._ranks.count))))
-            if table.name in self._witnesses:
-                kept_ids, kept_rows = self._witnesses[table.name]
-                unread = ~np.isin(kept_ids, ids)
-                if (reader.read(ask, table, kept_ids[unread]) != kept_rows[unread]).any():
-                    drifting.append(table.name)
-            if len(ids):
-                _, step = next(chunk_ranges(table))
-                chunks = np.split(ids, range(step, len(ids), step))
-                update[table.name] = ids, np.vstack([reader.read(ask, table, c) for c in chunks])
-        if update:
-            version = publish_update(self._model_dir, update)
-        for name, (ids, rows) in update.items():
-            spread = slice(None, None, -(-len(ids) // _WITNESSES))
-            self._witnesses[name] = ids[spread].copy(), rows[spread].copy()
-        return version, drifting
+    def _catch_up(self, ask: Ask, read: Read) -> None:
+        """Note the rows that changed between the newest version and now."""
+        with self._directory.holding():
+            chain = self._checked_chain()
+            self._unsaved = differing_rows(self._directory, chain, self._names, read)
+        self._base_uid, self._last_uid = chain[0].uid, chain[-1].uid
+
+    def _checked_chain(self) -> list[Manifest]:
+        chain = self._directory.chain(self._directory.newest().version)
+        if (names := self._check(chain[-1])) != self._names:
+            raise InvalidModel(
+                f"the model's tables are now {names!s:.500}, not {self._names!s:.500}; "
+                "make a new Publisher"
+            )
+        return chain
+
+    def _write(self, ask: Ask, read: Read) -> tuple[int, list[str]]:
+        """Runs on rank 0. Gives the version, and what to warn of."""
+        with self._directory.holding():
+            chain = self._checked_chain()
+            wanted, drifting = self._gather_ids(ask)
+            concerns = [_DRIFTING.format(drifting)] if drifting else []
+            # By uid, since a version that is deleted leaves its number to the next.
+            if all(link.uid != self._last_uid for link in chain) or chain[0].uid != self._base_uid:
+                differing = differing_rows(self._directory, chain, self._names, read)
+                if chain[0].uid == self._base_uid:  # Updates of ours are gone.
+                    wanted = {name: np.union1d(wanted[name], differing[name]) for name in wanted}
+                # Another model's import is not ours to write over.
+                elif others := [n for n in wanted if not np.isin(differing[n], wanted[n]).all()]:
+                    concerns.append(_MIXED.format(chain[0].version, self._model_dir, others))
+
+            update, version = {}, chain[-1].version
+            for name, ids in wanted.items():
+                if len(ids):
+                    table = chain[-1].schema.by_name[name]
+                    _, step = next(chunk_ranges(table))
+                    chunks = np.split(ids, range(step, len(ids), step))
+                    update[name] = ids, np.vstack([read(table, chunk) for chunk in chunks])
+            if update:
+                version = publish_update(self._model_dir, update)
+            self._base_uid, self._last_uid = chain[0].uid, self._directory.manifest(version).uid
+        self._unsaved, self._last_ids = {}, wanted
+        return version, concerns
+
+    def _gather_ids(self, ask: Ask) -> tuple[dict[str, Ids], list[str]]:
+        """The rows to publish, and the tables whose rows go on moving though they are not read."""
+        wanted, drifting = {}, []
+        for name in self._names:
+            answers = ask(name, range(self._ranks.count))
+            touched, changed = map(np.concatenate, zip(*answers, strict=True))
+            wanted[name] = np.unique(
+                np.concatenate([touched, changed, self._unsaved.get(name, _NO_IDS)])
+            )
+            unread = changed[~np.isin(changed, touched)]
+            if len(touched) and np.isin(unread, self._last_ids.get(name, _NO_IDS)).any():
+                drifting.append(name)
+        return wanted, drifting

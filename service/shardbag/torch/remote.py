@@ -1,7 +1,8 @@
 """What all remote modules share: standing in for a module, and checking what answers for it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,15 +16,13 @@ from shardbag.core.pooled import Pooled
 from shardbag.core.schema import Table
 from shardbag.torch.checking import check_table
 from shardbag.torch.collection import Collection
+from shardbag.torch.overrides import user_hooks
 from shardbag.torch.service import Service
+from shardbag.torch.tracing import TracingError
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_HOOKS = (
-    "_forward_hooks",
+_HOOK_OPTIONS = (
     "_forward_hooks_always_called",
     "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
 )
 
@@ -32,7 +31,7 @@ class Binding(NamedTuple):
     """A module's tables in one version, and the names there of its outputs, in its own order."""
 
     service: Service
-    version: int
+    version_uid: str
     tables: list[Table]
     outputs: list[str]
 
@@ -50,12 +49,28 @@ class Remote(nn.Module):
         self.binding: Binding | None = None
         self._needs_every_id = False
         self._replaced_keys = set(original.state_dict())
-        for hooks in _HOOKS:
-            getattr(self, hooks).update(getattr(original, hooks))
+        self._keep_hooks(original)
         # Follows `to()` and `half()` as the rows would have.
         like = next(collection.holder.parameters(), torch.empty(0))
         device = "cpu" if like.is_meta else like.device
         self.register_buffer("_like", torch.empty(0, dtype=like.dtype, device=device), False)
+
+    def _keep_hooks(self, original: nn.Module) -> None:
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = getattr(original, name)
+            kept = list(user_hooks(hooks))
+            for key in (key for key, hook in hooks.items() if hook in kept):
+                getattr(self, name)[key] = partial(_call_if_registered, hooks, key)
+        for name in _HOOK_OPTIONS:
+            getattr(self, name).update(getattr(original, name))
+        # Hooks and callers may read settings that were put on the module, such as a scale.
+        for name, value in vars(original).items():
+            is_setting = isinstance(value, int | float | str | None) and not name.startswith("_")
+            if is_setting and not hasattr(type(self), name):
+                vars(self).setdefault(name, value)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TracingError(self.path, "torch.jit.script")
 
     @property
     def device(self) -> torch.device:
@@ -76,7 +91,7 @@ class Remote(nn.Module):
             tables.append(served)
             features = served.feature_names[:1] if self.is_plain else own.feature_names
             outputs += [output_of[name, feature] for feature in features]
-        return Binding(service, model.version, tables, outputs)
+        return Binding(service, model.version_uid, tables, outputs)
 
     def _send(self, batch: JaggedBatch) -> Callable[[], tuple[Pooled, list[str]]]:
         """Start a lookup. The function that is returned gives its reply, and `Binding.outputs`."""
@@ -86,7 +101,8 @@ class Remote(nn.Module):
         def finish() -> tuple[Pooled, list[str]]:
             pooled, model = wait()
             # Any new version may have other tables, so each is checked before it is believed.
-            if (binding := self._bound).version != model.version or binding.service is not service:
+            binding = self._bound
+            if binding.version_uid != model.version_uid or binding.service is not service:
                 binding = self.bind(service, model, names)
                 if self._bound.service is service:
                     self.binding = binding
@@ -120,9 +136,9 @@ class Remote(nn.Module):
         return ", ".join(table.name for table in (self.binding or self).tables)
 
 
-def uncompiled(function: F) -> F:
-    """Keeps `torch.compile` out: it would trace NumPy calls, and cannot follow a remote one."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+def _call_if_registered(hooks: dict[int, Any], key: int, *arguments: Any) -> Any:
+    """A hook's handle removes it from the dict of the module that it was registered on."""
+    return hooks[key](*arguments) if key in hooks else None
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:

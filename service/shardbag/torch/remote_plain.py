@@ -7,7 +7,8 @@ from torch import Tensor
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.errors import InvalidRequest
 from shardbag.torch.collection import Collection
-from shardbag.torch.remote import Remote, to_numpy, to_tensor, uncompiled
+from shardbag.torch.remote import Remote, to_numpy, to_tensor
+from shardbag.torch.tracing import refuse_tracing, uncompiled
 
 
 class _RemoteTable(Remote):
@@ -23,12 +24,15 @@ class _RemoteTable(Remote):
 
 
 class RemoteEmbedding(_RemoteTable):
+    """Answers as the nn.Embedding that `attach` replaced with it."""
+
     def __init__(self, collection: Collection) -> None:
         super().__init__(collection)
         self._needs_every_id = True
 
     @uncompiled
     def forward(self, input: Tensor) -> Tensor:
+        refuse_tracing(self.path, input)
         shape = (*input.shape, self.embedding_dim)
         if input.is_meta:
             return input.new_empty(shape, dtype=self._like.dtype)
@@ -39,6 +43,8 @@ class RemoteEmbedding(_RemoteTable):
 
 
 class RemoteEmbeddingBag(_RemoteTable):
+    """Answers as the nn.EmbeddingBag that `attach` replaced with it."""
+
     def __init__(self, collection: Collection) -> None:
         super().__init__(collection)
         self.mode: str = collection.module.mode
@@ -48,6 +54,7 @@ class RemoteEmbeddingBag(_RemoteTable):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        refuse_tracing(self.path, input, offsets, per_sample_weights)
         if input.dim() != (2 if offsets is None else 1):
             raise InvalidRequest(
                 f"table {self.tables[0].name!r} takes 2-D ids, or 1-D ids with offsets"

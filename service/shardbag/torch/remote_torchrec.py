@@ -10,7 +10,8 @@ from shardbag.core.errors import Error, InvalidRequest
 from shardbag.core.schema import Schema
 from shardbag.torch.collection import Collection
 from shardbag.torch.keyed import as_kjt, require_keys, select_keys
-from shardbag.torch.remote import Remote, to_tensor, uncompiled
+from shardbag.torch.remote import Remote, to_tensor
+from shardbag.torch.tracing import refuse_tracing, uncompiled
 
 
 class Pending:
@@ -50,7 +51,17 @@ class _RemoteCollection(Remote):
     @uncompiled
     def start(self, features: Any) -> Pending:
         """Send the lookup and return at once, so that other layers can run meanwhile."""
+        if self._forward_pre_hooks:
+            raise InvalidRequest(
+                f"{self.path or 'the model'!r} has a forward pre-hook, which start would pass by; "
+                "call the module instead, or remove the hook"
+            )
+        refuse_tracing(self.path)
+        return self._start(features)
+
+    def _start(self, features: Any) -> Pending:
         kjt = as_kjt(features)
+        refuse_tracing(self.path, kjt.values(), kjt.weights_or_none(), kjt.lengths_or_none())
         if self.tables and not kjt.values().is_meta:
             return Pending(self, self._look_up(kjt))
         if kjt.keys():
@@ -59,7 +70,8 @@ class _RemoteCollection(Remote):
 
     @uncompiled
     def forward(self, features: Any) -> Any:
-        pending = features if isinstance(features, Pending) else self.start(features)
+        refuse_tracing(self.path)  # A tracer's input may be no KeyedJaggedTensor at all.
+        pending = features if isinstance(features, Pending) else self._start(features)
         if pending._module is not self:
             raise InvalidRequest(
                 f"a lookup that {pending._module.path!r} started was given to {self.path!r}"

@@ -41,7 +41,7 @@ class LocalRows:
 
     def __init__(self) -> None:
         self.held: dict[str, Held] = {}
-        self._tensors: dict[tuple[str, Block], Tensor] = {}
+        self.tensors: dict[tuple[str, Block], Tensor] = {}
 
     def add(self, table: Table, weight: Any) -> None:
         shape = (table.num_embeddings, table.embedding_dim)
@@ -56,7 +56,7 @@ class LocalRows:
                 raise InvalidModel(f"table {table.name!r} is on the meta device, so it has no rows")
             if tensor.numel():
                 blocks.append(block := Block(row, column, *tensor.shape))
-                self._tensors[table.name, block] = tensor.detach()
+                self.tensors[table.name, block] = tensor.detach()
         self.held[table.name] = Held(dtype, tuple(blocks))
 
     def answer(
@@ -65,7 +65,7 @@ class LocalRows:
         name, ids, owners = question
         parts = {}
         for block in (block for block, owner in owners.items() if owner == rank):
-            tensor = self._tensors[name, block]
+            tensor = self.tensors[name, block]
             index = torch.from_numpy(ids[block.span(ids)] - block.row).to(tensor.device)
             parts[block] = tensor.index_select(0, index).float().cpu().numpy()
         return parts

@@ -12,6 +12,7 @@ from shardbag.client.sync_client import Client
 from shardbag.core.batch import JaggedBatch
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
+from shardbag.torch.tracing import leave_graph
 
 # Inside a pass: the version that each model answered with first, by model id.
 _pass: ContextVar[dict[str, int] | None] = ContextVar("shardbag_pass", default=None)
@@ -39,6 +40,7 @@ def make_one_pass(module: nn.Module) -> None:
 
 
 def _in_one_pass(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    leave_graph("")
     with one_version():
         return forward(*arguments, **options)
 

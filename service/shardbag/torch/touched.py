@@ -8,8 +8,9 @@ from torch import nn
 
 from shardbag.torch.collection import Collection
 from shardbag.torch.keyed import as_kjt
-from shardbag.torch.remote import to_numpy, uncompiled
+from shardbag.torch.remote import to_numpy
 from shardbag.torch.rows import Ids
+from shardbag.torch.tracing import tracer_of
 
 _FEWEST_TO_MERGE = 2**16
 # What an array costs beside its ids, counted in ids.
@@ -39,7 +40,10 @@ class RowSet:
 
 
 class Watcher:
-    """Sees a module's input, before any ranks exchange it, so ids are rows of the whole table."""
+    """Sees a module's input, before any ranks exchange it, so ids are rows of the whole table.
+
+    It passes over compiled and traced calls. The rows that those change are found by checksum.
+    """
 
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
@@ -50,10 +54,11 @@ class Watcher:
             with_kwargs=True,
         )
 
-    @uncompiled
     def _note(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         is_evaluating = not module.training and not torch.is_grad_enabled()
-        if is_evaluating or module is not self._collection.module:
+        if torch.compiler.is_compiling() or is_evaluating or module is not self._collection.module:
+            return
+        if tracer_of() or torch._C._are_functorch_transforms_active():
             return
         if self._collection.is_plain:
             self.rows[0].add(to_numpy(arguments[0] if arguments else options["input"]).ravel())
