@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardbag.core.errors import Error
+from shardbag.store.activations import VersionId
 from shardbag.store.directory import ModelDirectory
 from shardbag_shards.kernels.interface import DoesNotFit
 
@@ -45,9 +46,11 @@ class Failure:
 
 class Failures:
     def __init__(self) -> None:
-        self.by_version: dict[int, Failure] = {}
+        self.by_version: dict[VersionId, Failure] = {}
 
-    def add(self, version: int, error: Error, files: FileStates, seconds_spent: float) -> None:
+    def add(
+        self, version: VersionId, error: Error, files: FileStates, seconds_spent: float
+    ) -> None:
         last = self.by_version.get(version)
         pause = _FIRST_PAUSE_SECONDS
         if last is not None and last.files == files:
@@ -57,11 +60,11 @@ class Failures:
             error, files, pause, retry_at, last.logged if last else ""
         )
 
-    def paused(self) -> set[int]:
+    def paused(self) -> set[VersionId]:
         now = time.monotonic()
         return {version for version, failure in self.by_version.items() if failure.retry_at > now}
 
-    def keep_only(self, versions: set[int]) -> None:
+    def keep_only(self, versions: set[VersionId]) -> None:
         self.by_version = {v: failure for v, failure in self.by_version.items() if v in versions}
 
     def memory_was_freed(self) -> None:
@@ -69,7 +72,7 @@ class Failures:
             if failure.lacks_memory:
                 failure.retry_at = 0.0
 
-    def files_are(self, version: int, files: FileStates) -> None:
+    def files_are(self, version: VersionId, files: FileStates) -> None:
         if (failure := self.by_version.get(version)) and failure.files != files:
             failure.retry_at = 0.0
 
@@ -78,4 +81,4 @@ class Failures:
             # A file that is being copied in has another size at each try.
             if (kind := re.sub(r"[\d.]+", "", str(failure.error))) != failure.logged:
                 failure.logged = kind
-                log.error("cannot load version %d: %s", version, failure.error)
+                log.error("cannot load version %d: %s", version.number, failure.error)

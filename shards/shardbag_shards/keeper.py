@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from shardbag.core.errors import Error, InvalidModel
 from shardbag.core.sizes import format_bytes
+from shardbag.store.activations import Activation, VersionId
 from shardbag.store.directory import ModelDirectory
-from shardbag.v1.shards_pb2 import StatusRequest
+from shardbag.v1.shards_pb2 import Lease, StatusRequest
 from shardbag_shards.failures import Failures, file_states
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.leases import Leases
@@ -44,14 +45,16 @@ class Keeper:
         self._directory, self._loader, self._keeping = directory, loader, keeping
         self._on_change = on_change
         self.wanted = directory.wanted()
-        self.held: dict[int, Loaded] = {}
+        self.held: dict[VersionId, Loaded] = {}
         self.by_uid: dict[str, Loaded] = {}
-        self.loading: int | None = None
+        self.withdrawn: set[VersionId] = set()
+        """Held versions that the directory has gone back on, or has given another's number."""
+        self.loading: VersionId | None = None
         self.failures = Failures()
         self.directory_problem = ""
         self._leases = Leases()
-        self._needed_at: dict[int, float] = {}
-        self._last_needs: set[int] = set()
+        self._needed_at: dict[VersionId, float] = {}
+        self._last_needs: set[VersionId] = set()
         self._fallbacks = older_versions(directory, self.wanted.version)
         self._has_loaded = False
         has_choice = self.wanted.version > 1 or self.wanted.is_pinned
@@ -66,35 +69,43 @@ class Keeper:
     def why_unready(self) -> str:
         """A rolling restart stops the next replica once this one is ready to take its lookups."""
         if not self.held:
-            return f"loading version {self.loading or self.wanted.version}"
+            return f"loading version {(self.loading or self.wanted.id).number}"
         if not self._leases.has_been_asked and time.monotonic() < self._listen_until:
             return "waiting to hear which versions routers use"
         for lease in self._leases.active():
             if lease.version_uid in self.by_uid:
                 continue
-            if failure := self.failures.by_version.get(lease.version):
+            if failure := self.failures.by_version.get(_leased(lease)):
                 if lease.is_current:
                     return f"a router serves version {lease.version}, but: {failure.error}"
-            elif lease.version not in self.held:
+            else:
                 return f"loading version {lease.version}, which a router uses"
         return ""
 
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(self._keeping.poll_seconds)
-            wanted, problem = self.wanted, ""
+            wanted, problem, held = self.wanted, "", set(self.held)
             try:
                 wanted = await asyncio.to_thread(self._directory.wanted)
             except Error as error:
                 problem = str(error)
-            if (wanted, problem) != (self.wanted, self.directory_problem):
+            withdrawn = self.withdrawn
+            if not problem:
+                # Only what was held before the look: a later load may be of a later version.
+                self.withdrawn = (withdrawn | _withdrawn(held, wanted)) - {wanted.id}
+            if (wanted, problem, withdrawn) != (
+                self.wanted,
+                self.directory_problem,
+                self.withdrawn,
+            ):
                 if problem and not self.directory_problem:
                     log.error("cannot look for new versions: %s", problem)
                 self.wanted, self.directory_problem = wanted, problem
                 self._wake.set()
                 self._on_change()
             for version in self.failures.paused() & self._needs():
-                files = await asyncio.to_thread(file_states, self._directory, version)
+                files = await asyncio.to_thread(file_states, self._directory, version.number)
                 self.failures.files_are(version, files)
 
     async def keep(self, is_ready: asyncio.Event) -> None:
@@ -111,15 +122,15 @@ class Keeper:
                 await self._load(action.version)
                 continue
             if not self._has_loaded:
-                raise self.failures.by_version[self.wanted.version].error
+                raise self.failures.by_version[self.wanted.id].error
             self.failures.keep_only(self._needs())
             self.failures.log_new()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_SECONDS):
                     await self._wake.wait()
 
-    def _needs(self) -> set[int]:
-        return {self.wanted.version, *(lease.version for lease in self._leases.active())}
+    def _needs(self) -> set[VersionId]:
+        return {self.wanted.id, *map(_leased, self._leases.active())}
 
     def _note_needs(self) -> float:
         """What was needed at the last look counts too: a long load may have come in between."""
@@ -131,24 +142,24 @@ class Keeper:
     def _snapshot(self) -> Snapshot:
         now, leases, failures = self._note_needs(), self._leases.active(), self.failures.by_version
         return Snapshot(
-            wanted=self.wanted.version,
+            wanted=self.wanted.id,
             held={
                 version: Held(loaded.copy.number, now - self._needed_at[version])
                 for version, loaded in self.held.items()
             },
             keep_seconds=self._keeping.keep_previous_seconds,
-            leased={lease.version for lease in leases},
-            urgent={lease.version for lease in leases if lease.is_urgent},
+            leased=set(map(_leased, leases)),
+            urgent={_leased(lease) for lease in leases if lease.is_urgent},
             # At the start each is tried once, so that a shard with nothing to load comes to an end.
             failed=self.failures.paused() if self._has_loaded else set(failures),
             too_large={version for version, failure in failures.items() if failure.lacks_memory},
             fallbacks=() if self._has_loaded else self._fallbacks,
         )
 
-    async def _load(self, version: int) -> None:
+    async def _load(self, version: VersionId) -> None:
         self.loading, started = version, time.monotonic()
-        is_urgent = any(each.version == version for each in self._leases.active() if each.is_urgent)
-        files = await asyncio.to_thread(file_states, self._directory, version)
+        is_urgent = version in [_leased(each) for each in self._leases.active() if each.is_urgent]
+        files = await asyncio.to_thread(file_states, self._directory, version.number)
         held = list(self.held.values())
         outcome = await asyncio.to_thread(self._loader.load, version, held, is_urgent)
         self.loading = None
@@ -168,22 +179,39 @@ class Keeper:
                 self._has_loaded or isinstance(error, InvalidModel)
             ):
                 raise error
-            self._fallbacks = [each for each in self._fallbacks if each not in outcome.ruled_out]
+            self._fallbacks = [v for v in self._fallbacks if v.number not in outcome.ruled_out]
             self.failures.add(version, error, files, time.monotonic() - started)
         self._on_change()
 
     def _hold(self, loaded: Loaded) -> None:
-        version = loaded.model.version
+        version = loaded.id
+        self.withdrawn |= {other for other in self.held if other.number == version.number}
+        self.withdrawn.discard(version)
         if version not in self.held:
             self.held[version] = self.by_uid[loaded.model.version_uid] = loaded
             self._needed_at[version] = time.monotonic()
             self.failures.by_version.pop(version, None)
 
-    async def _drop(self, versions: list[int]) -> None:
+    async def _drop(self, versions: list[VersionId]) -> None:
         dropped = [self.held.pop(version) for version in versions]
         self.by_uid = {loaded.model.version_uid: loaded for loaded in self.held.values()}
         self._needed_at = {version: self._needed_at[version] for version in self.held}
-        log.info("let go of version %s", ", ".join(map(str, versions)))
+        self.withdrawn -= set(versions)
+        log.info("let go of version %s", ", ".join(str(each.number) for each in versions))
         self._on_change()
         await asyncio.to_thread(dropped.clear)  # Unmapping a large file takes a while.
         self.failures.memory_was_freed()
+
+
+def _leased(lease: Lease) -> VersionId:
+    return VersionId(lease.version, lease.version_uid)
+
+
+def _withdrawn(held: set[VersionId], wanted: Activation) -> set[VersionId]:
+    """Those whose folders must have been deleted, for this version to be the wanted one."""
+    return {
+        each
+        for each in held
+        if (each.number > wanted.version and not wanted.is_pinned)
+        or (each.number == wanted.version and wanted.uid not in ("", each.uid))
+    }

@@ -13,6 +13,7 @@ from shardbag.core.model import Model
 from shardbag.core.plan import Piece
 from shardbag.core.plan_cost import held_row_bytes
 from shardbag.core.sizes import format_bytes
+from shardbag.store.activations import VersionId
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag_shards.background import in_background
@@ -44,14 +45,13 @@ class Loader:
         self.model = self._first_model()
         """The one that was planned last. Every version must have its id."""
 
-    def load(self, version: int, held: Sequence[Loaded], is_urgent: bool) -> Outcome:
+    def load(self, version: VersionId, held: Sequence[Loaded], is_urgent: bool) -> Outcome:
         chain: list[Manifest] = []
         reached: deque[Loaded] = deque()
         try:
-            chain = self._directory.chain(version)
-            kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
+            chain = self._chain(version)
             extra_rows: list[int] = []
-            start = max(kin, key=lambda each: each.copy.number, default=None)
+            start = self._best_start(held, chain)
             while True:
                 # Other shards may stop at any of the updates, and routers need one in common.
                 reached = deque(maxlen=1 if start is None else MAX_SPARE_VERSIONS)
@@ -64,13 +64,31 @@ class Loader:
                 except OutOfRoom as error:
                     if extra_rows:
                         raise
-                    log.warning("%s; loading version %d afresh, with more", error, version)
+                    log.warning("%s; loading version %d afresh, with more", error, version.number)
                 extra_rows = spare_rows_for(self._directory, chain[1:], self._pieces(start.model))
                 start = None
         except Exception as error:
             good = reached[-1].model.version if reached else 0
-            ruled_out = [link.version for link in chain if link.version > good] or [version]
-            return Outcome(list(reached), _without_frames(error), ruled_out)
+            ruled_out = [link.version for link in chain if link.version > good]
+            return Outcome(list(reached), _without_frames(error), ruled_out or [version.number])
+
+    def _chain(self, version: VersionId) -> list[Manifest]:
+        chain = self._directory.chain(version.number)
+        if chain[-1].uid != version.uid:
+            raise InvalidModel(
+                f"{self._directory} now holds another version under the number {version.number}; "
+                "if that one is to be pinned, activate it"
+            )
+        return chain
+
+    def _best_start(self, held: Sequence[Loaded], chain: list[Manifest]) -> Loaded | None:
+        """The latest copy of the chain's full version, if it can be taken to the chain's end."""
+        kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
+        if (start := max(kin, key=lambda each: each.copy.number, default=None)) is None:
+            return None
+        # Only an update's own file says which rows to put back, and it may have been deleted.
+        to_undo = start.copy.chain[_shared_links(start.copy.chain, chain) :]
+        return start if all(self._directory.files.exists(u.data_path) for u in to_undo) else None
 
     def _load_full(
         self, manifest: Manifest, held: Sequence[Loaded], extra_rows: list[int], is_urgent: bool
@@ -94,8 +112,7 @@ class Loader:
     def _follow(self, start: Loaded, chain: list[Manifest]) -> Iterator[Loaded]:
         """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
         copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
-        pairs = zip(copy.chain, chain, strict=False)
-        shared = len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
+        shared = _shared_links(copy.chain, chain)
         if undone := copy.chain[shared:]:
             pooler = copy.overlay.pooler
             copy.overlay.apply(
@@ -145,21 +162,25 @@ class Loader:
             schemas = set()
             for version in older_versions(directory, wanted):
                 with suppress(InvalidModel):
-                    if (manifest := directory.manifest(version)).schema not in schemas:
+                    if (manifest := directory.manifest(version.number)).schema not in schemas:
                         schemas.add(manifest.schema)
                         return self._planning.model(manifest)
             raise
 
 
-def older_versions(directory: ModelDirectory, wanted: int) -> list[int]:
+def older_versions(directory: ModelDirectory, wanted: int) -> list[VersionId]:
     """Newest first, without compactions that hold older rows than their number suggests."""
-
-    def is_behind(version: int) -> bool:
+    found = []
+    for number in reversed(directory.versions()):
         with suppress(InvalidModel):
-            return directory.manifest(version).is_behind
-        return False
+            if number < wanted and not (manifest := directory.manifest(number)).is_behind:
+                found.append(VersionId(number, manifest.uid))
+    return found
 
-    return [v for v in reversed(directory.versions()) if v < wanted and not is_behind(v)]
+
+def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
 
 
 def _version_of(start: Loaded, manifest: Manifest) -> Loaded:

@@ -12,6 +12,7 @@ from shardbag.core.errors import Error
 from shardbag.core.model import Model
 from shardbag.core.planner import make_plan
 from shardbag.core.schema import Sharding
+from shardbag.store.activations import VersionId
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.plan_file import read_plan
@@ -80,6 +81,10 @@ class Loaded:
     load_seconds: float
     """The time taken to map and check the full version's rows."""
     copy: Copy
+
+    @property
+    def id(self) -> VersionId:
+        return VersionId(self.model.version, self.model.version_uid)
 
     @cached_property
     def description_id(self) -> str:

@@ -32,17 +32,17 @@ class ShardMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
         keeper = self._keeper
-        wanted, held = keeper.wanted.version, dict(keeper.held)
+        wanted, held = keeper.wanted.id, dict(keeper.held)
         has_failed = wanted in keeper.failures.by_version or bool(keeper.directory_problem)
         for name, text, value in (
-            ("wanted_version", "The version that the model directory asks for.", wanted),
+            ("wanted_version", "The version that the model directory asks for.", wanted.number),
             ("load_failed", "1 while the wanted version cannot be loaded.", has_failed),
             ("versions_held", "How many versions are loaded.", len(held)),
         ):
             yield GaugeMetricFamily(f"shardbag_shard_{name}", text, value)
         if not held:
             return
-        loaded = held[max(held)]
+        loaded = held[max(held.keys() - keeper.withdrawn or held)]
         model, pooler = loaded.model, loaded.pooler
         labels = {
             "model": model.name,

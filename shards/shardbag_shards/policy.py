@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardbag.store.activations import VersionId
+
 # Versions that nobody needs are kept for a time, but only this many.
 MAX_SPARE_VERSIONS = 64
 
@@ -17,26 +19,26 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    wanted: int
-    held: Mapping[int, Held]
+    wanted: VersionId
+    held: Mapping[VersionId, Held]
     keep_seconds: float
-    leased: Set[int] = frozenset()
-    urgent: Set[int] = frozenset()
+    leased: Set[VersionId] = frozenset()
+    urgent: Set[VersionId] = frozenset()
     """Leased versions whose lookups fail for want of this slot."""
-    failed: Set[int] = frozenset()
+    failed: Set[VersionId] = frozenset()
     """Not worth another try yet."""
-    too_large: Set[int] = frozenset()
+    too_large: Set[VersionId] = frozenset()
     """Those that failed for lack of memory."""
-    fallbacks: Sequence[int] = ()
+    fallbacks: Sequence[VersionId] = ()
     """What a shard that has never loaded anything may start with, best first."""
 
 
 class Load(NamedTuple):
-    version: int
+    version: VersionId
 
 
 class Drop(NamedTuple):
-    versions: list[int]
+    versions: list[VersionId]
 
 
 def next_action(now: Snapshot) -> Load | Drop | None:
@@ -54,9 +56,9 @@ def next_action(now: Snapshot) -> Load | Drop | None:
     return next((Load(version) for version in now.fallbacks if version not in now.failed), None)
 
 
-def _expired(now: Snapshot, spare: list[int]) -> list[int]:
+def _expired(now: Snapshot, spare: list[VersionId]) -> list[VersionId]:
     """Spare versions may keep one copy of the rows alive, besides those that are in use."""
-    latest_first = sorted(spare, key=lambda version: (now.held[version].idle_seconds, -version))
+    latest_first = sorted(sorted(spare, reverse=True), key=lambda each: now.held[each].idle_seconds)
     kept = [
         version for version in latest_first if now.held[version].idle_seconds < now.keep_seconds
     ]
@@ -70,7 +72,7 @@ def _expired(now: Snapshot, spare: list[int]) -> list[int]:
     return sorted(set(spare) - set(kept[:MAX_SPARE_VERSIONS]))
 
 
-def _room_for(version: int, now: Snapshot, spare: list[int]) -> list[int]:
+def _room_for(version: VersionId, now: Snapshot, spare: list[VersionId]) -> list[VersionId]:
     if not now.leased and now.wanted not in now.held:
         return []  # No router has said what it can do without.
     if not spare and version in now.urgent and now.wanted in now.held.keys() - now.leased:

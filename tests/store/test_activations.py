@@ -1,3 +1,4 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,18 +11,19 @@ from tests.store.models import column, set_row, write_zeros
 def test_the_newest_is_wanted_unless_one_is_pinned(tmp_path):
     write_zeros(tmp_path)
     watcher = ModelDirectory(tmp_path)
-    assert watcher.wanted() == (0, 1, False)
+    assert watcher.wanted()[:3] == (0, 1, False)
     set_row(tmp_path, 0, 1)
-    assert watcher.wanted() == (0, 2, False)
+    assert watcher.wanted()[:3] == (0, 2, False)
 
     ModelDirectory(tmp_path).activate(1)
     write_zeros(tmp_path)
-    assert watcher.wanted() == (1, 1, True)
+    assert watcher.wanted()[:3] == (1, 1, True)
     with pytest.raises(InvalidModel, match="pinned to version 1, so it takes no row updates"):
         set_row(tmp_path, 1, 1)
 
     ModelDirectory(tmp_path).activate(2)
-    assert ModelDirectory(tmp_path).activate(None) == watcher.wanted() == (3, 3, False)
+    assert ModelDirectory(tmp_path).activate(None) == watcher.wanted()
+    assert watcher.wanted() == (3, 3, False, watcher.manifest(3).uid)
     assert column(tmp_path, set_row(tmp_path, 1, 1)) == [0, 1, 0, 0, 0]
 
 
@@ -39,7 +41,7 @@ def test_a_missing_version_cannot_be_pinned(tmp_path, version):
     write_zeros(tmp_path)
     with pytest.raises(InvalidModel, match=f"has no version {version}; its newest is 1"):
         ModelDirectory(tmp_path).activate(version)
-    assert ModelDirectory(tmp_path).wanted() == (0, 1, False)
+    assert ModelDirectory(tmp_path).wanted()[:3] == (0, 1, False)
 
 
 def test_a_damaged_newest_version_is_wanted_and_can_be_rolled_back(tmp_path):
@@ -50,7 +52,7 @@ def test_a_damaged_newest_version_is_wanted_and_can_be_rolled_back(tmp_path):
     assert directory.wanted().version == 2
     with pytest.raises(InvalidModel, match="damaged"):
         directory.chain(2)
-    assert directory.activate(1) == (1, 1, True)
+    assert directory.activate(1)[:3] == (1, 1, True)
 
 
 def test_a_damaged_pin_is_not_taken_for_none(tmp_path):
@@ -60,3 +62,14 @@ def test_a_damaged_pin_is_not_taken_for_none(tmp_path):
     record.write_text(record.read_text().replace('"pinned": 1', '"pinned": 3'))
     with pytest.raises(InvalidModel, match=r"activations/1\.json: it is damaged"):
         ModelDirectory(tmp_path).wanted()
+
+
+def test_a_pin_keeps_its_number_and_uid_when_its_folder_is_deleted(tmp_path):
+    for _ in range(2):
+        write_zeros(tmp_path)
+    directory = ModelDirectory(tmp_path)
+    pinned = directory.activate(2)
+    shutil.rmtree(tmp_path / "2")
+    write_zeros(tmp_path)
+    assert directory.versions() == [1, 3]
+    assert directory.wanted() == pinned

@@ -140,7 +140,7 @@ def test_a_version_cannot_be_pinned_while_it_is_pruned_but_once_restored(
     just_before(monkeypatch, LocalFiles, "remove_version", pin)
     assert prune(directory, 1) == [1, 2]
     (tmp_path / "backup").rename(tmp_path / "1")
-    assert directory.activate(1) == (1, 1, True)
+    assert directory.activate(1)[:3] == (1, 1, True)
 
 
 def test_another_machines_draft_is_left_alone_for_a_day(tmp_path, directory):

@@ -37,7 +37,7 @@ def zch_rows(directory, version):
 
 def test_it_opens_whole():
     directory = ModelDirectory(FIXTURE)
-    assert directory.wanted() == (1, 2, True)
+    assert directory.wanted()[:3] == (1, 2, True)
     assert {str(version): values(FIXTURE, version) for version in directory.versions()} == EXPECTED
     assert [link.schema.tables for link in directory.chain(3)] == [TABLES] * 3
     needs = ("sequences", "raw_ids", "zch", "position_weights", "row_updates")
@@ -50,7 +50,7 @@ def test_it_can_be_built_on(tmp_path):
     directory = ModelDirectory(path)
     assert values(path, compact(directory).version) == EXPECTED["3"]
     assert zch_rows(directory, 4) == [2, 0, 1, 3]
-    assert directory.activate(None) == (2, 4, False)
+    assert directory.activate(None)[:3] == (2, 4, False)
     assert values(path, set_row(path, 0, 9, "half"))["half"][:2] == [
         [9, 9, 9],
         EXPECTED["3"]["half"][1],

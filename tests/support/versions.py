@@ -51,7 +51,7 @@ class History:
 
     def __init__(self, path, ballast_bytes=0):
         self.path, self.directory = path, ModelDirectory(path)
-        self.expected, self.newest = {}, 0
+        self.expected, self.newest, self.seed = {}, 0, 0
         self._tables = TABLES
         if ballast_bytes:
             ballast = Table(
@@ -61,7 +61,7 @@ class History:
         self.swap()
 
     def swap(self, path=None):
-        random = np.random.default_rng([0, self.newest])
+        random = np.random.default_rng([2 * self.seed, self.newest])
         rows = {table.name: whole_numbers(random, ROWS, table) for table in TABLES}
         for table in self._tables[len(TABLES) :]:
             rows[table.name] = np.ones((table.num_embeddings, table.embedding_dim), np.float32)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from shardbag.core.bags import Bags
+from shardbag.store.activations import VersionId
 from shardbag_shards import loading
 from shardbag_shards.kernels.choose import open_staged
 from shardbag_shards.loader import Loader
@@ -17,6 +18,10 @@ def sums(loaded):
     order = [piece.table for piece in loaded.model.plan.by_shard[0]]
     bags = Bags(tuple(map(order.index, FEATURES)), np.full(ids.size // 2, 2, np.int32), ids.ravel())
     return loaded.pooler.pool([loaded.validator.check(bags).job])[0]
+
+
+def version_id(history, number):
+    return VersionId(number, history.directory.manifest(number).uid)
 
 
 @pytest.fixture
@@ -36,7 +41,7 @@ def test_any_order_of_versions_gives_the_same_rows(history, gpu_path, update_roo
     loader = Loader(history.directory, 0, Planning(1), Hardware(update_room=update_room))
     held = []
     for version in (10, 20, 3, 1, 15, 14):
-        outcome = loader.load(version, held, is_urgent=True)
+        outcome = loader.load(version_id(history, version), held, is_urgent=True)
         assert outcome.error is None
         assert outcome.loaded[-1].model.version == version
         held += outcome.loaded
@@ -50,7 +55,7 @@ def test_a_damaged_update_leaves_the_versions_before_it(history):
     with history.damaged(history.update):
         history.update()
         loader = Loader(history.directory, 0, Planning(1), Hardware("cpu"))
-        (loaded,), error, ruled_out = loader.load(4, [], is_urgent=True)
+        (loaded,), error, ruled_out = loader.load(version_id(history, 4), [], is_urgent=True)
     assert "checksum" in str(error)
     assert ruled_out == [3, 4]
     np.testing.assert_array_equal(sums(loaded), history.expected[2])
@@ -61,12 +66,12 @@ def test_a_second_version_that_does_not_fit_the_gpu_is_said_so(history, gpu_path
         raise torch.OutOfMemoryError
 
     loader = Loader(history.directory, 0, Planning(1), Hardware())
-    held = loader.load(1, [], is_urgent=True).loaded
+    held = loader.load(version_id(history, 1), [], is_urgent=True).loaded
     history.swap()
     with monkeypatch.context() as patch:
         patch.setattr(torch, "empty", no_room)
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**20, 2**30))
-        error = loader.load(2, held, is_urgent=False).error
+        error = loader.load(version_id(history, 2), held, is_urgent=False).error
     assert "does not fit beside version 1" in str(error)
     assert "1.0 MiB free of 1.0 GiB" in str(error)
     np.testing.assert_array_equal(sums(held[0]), history.expected[1])
@@ -78,4 +83,6 @@ def test_a_directory_that_turns_into_another_model_is_refused(history, tmp_path)
     other.swap()
     history.path.rename(tmp_path / "old")
     other.path.rename(history.path)
-    assert "now holds another model" in str(loader.load(2, [], is_urgent=True).error)
+    assert "now holds another model" in str(
+        loader.load(version_id(history, 2), [], is_urgent=True).error
+    )

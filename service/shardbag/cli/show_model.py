@@ -27,6 +27,11 @@ def show_model(directory: ModelDirectory, check: bool) -> None:
                     f"version {version} builds on version {manifest.parent_version}, "
                     "which is missing or unusable"
                 )
+            if version == wanted.version and wanted.is_pinned and manifest.uid != wanted.uid:
+                raise InvalidModel(
+                    f"version {version} has replaced the one that was pinned under its number; "
+                    "activate it, or another"
+                )
             directory.check_size(manifest)
             if check:
                 _check_blocks(directory, manifest)

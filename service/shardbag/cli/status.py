@@ -39,18 +39,19 @@ def _describe(status: dict[str, Any]) -> list[str]:
     return list(map(printable, lines))
 
 
+def _version(held: dict[str, Any]) -> str:
+    state = "withdrawn" if held["is_withdrawn"] else held["state"]
+    return str(held["version"]) + ("" if state == "ready" else f" ({state})")
+
+
 def _row(replica: dict[str, Any]) -> list[str]:
     if (shard := replica["status"]) is None:
         return ["?", replica["address"], replica["state"], "", "", "", ""]
-    versions = [
-        str(held["version"]) + ("" if held["state"] == "ready" else f" ({held['state']})")
-        for held in shard["versions"]
-    ]
     return [
         f"{shard['slot']}/{shard['num_shards']}",
         replica["address"],
         replica["state"],
-        ", ".join(versions),
+        ", ".join(map(_version, shard["versions"])),
         format_bytes(sum(held["table_bytes"] for held in shard["versions"])),
         shard["device"],
         shard["kernel"],

@@ -53,7 +53,8 @@ def separate(pooled: Pooled, requests: list[Request]) -> list[Pooled]:
     """Each one's rows of an answer to `combine(requests)`, in which nothing is missing."""
     keys, dims, values, version = pooled.keys, pooled.dims, pooled.values, pooled.version
     spans = list(pairwise(accumulate([request.batch_size for request in requests], initial=0)))
-    answers = [Pooled(keys[:], dims[:], values[a:b], version, [], {}) for a, b in spans]
+    uid = pooled._version_uid
+    answers = [Pooled(keys[:], dims[:], values[a:b], version, [], {}, None, uid) for a, b in spans]
     for name, (rows, lengths) in pooled.sequences.items():
         offsets = offsets_of(lengths)
         for answer, (a, b) in zip(answers, spans, strict=True):

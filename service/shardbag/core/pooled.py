@@ -40,6 +40,8 @@ class Pooled:
     """The outputs of tables with no pooling. They are not part of `values`."""
     _groups: list[Group] | None = field(default=None, repr=False)
     """A variable batch's values, until they are expanded into `values` for the caller."""
+    _version_uid: str = field(default="", repr=False)
+    """Tells apart two versions that had one number. Older routers do not send it."""
 
     def __getitem__(self, key: str) -> Floats:
         """One pooled output: a `[batch size, dim]` view of `values`."""

@@ -11,12 +11,13 @@ def later(first: Activation, second: Activation) -> Activation:
 
 
 def best_view(complete: Sequence[View], current: View | None, wanted: Activation) -> View | None:
-    """A view that works is left only for a newer version, or for the one that is pinned."""
+    """A view that works is left only for a newer or a pinned version, or if it is withdrawn."""
 
-    def rank(view: View) -> tuple[bool, bool, bool, int, bool]:
+    def rank(view: View) -> tuple[bool, bool, bool, bool, int, bool]:
         version, is_pinned = view.model.version, wanted.is_pinned
         is_current_version = current is not None and version == current.model.version
         return (
+            not view.is_withdrawn,
             is_pinned and version == wanted.version,
             is_pinned and is_current_version,
             is_pinned and version < wanted.version,

@@ -95,7 +95,11 @@ class Cluster:
             status = answer.status
             is_working = connection.ended is None and not connection.is_stalled
             has_plan = any(plan_id == model.plan.id for _, plan_id in answer.ready)
-            has_failed = any(v.version == model.version and v.problem for v in status.versions)
+            has_failed = any(
+                # Older shards give no uid for a version that failed.
+                v.problem and v.version == model.version and v.version_uid in ("", view.key[0])
+                for v in status.versions
+            )
             if is_working and has_plan and status.model_id == model.id and not has_failed:
                 slots.add(status.slot)
         return slots
@@ -160,7 +164,7 @@ class Cluster:
             return self.current
         views = [view for view in self._ours() if view.model.version == version]
         usable = [view for view in views if view.is_complete or _is_pinned(view)]
-        return max(usable, key=lambda view: view.is_complete, default=None)
+        return max(usable, key=lambda view: (view.is_complete, not view.is_withdrawn), default=None)
 
     async def _attend(self, connection: Connection) -> None:
         # Apart from the polls, so that another plan takes over before any lookup is tried again.
@@ -243,7 +247,10 @@ class Cluster:
             seat = answer.status.slot, connection
             for key in answer.ready:
                 holders.setdefault(key, []).append(seat)
+        statuses = [answer.status for _, answer in processes.values()]
+        withdrawn = {v.version_uid for each in statuses for v in each.versions if v.is_withdrawn}
         for key, view in list(self._views.items()):
+            view.is_withdrawn = view.model.version_uid in withdrawn
             view.seat(holders.get(key, []))
             is_known = any(key in answer.ready for answer in self._answers.values())
             if not is_known and view is not self.current and not _is_pinned(view):

@@ -23,6 +23,8 @@ class View:
         self.live: frozenset[int] = frozenset()
         """The slots that have a replica."""
         self.description_id = ""
+        self.is_withdrawn = False
+        """A shard has found that the model directory no longer has it."""
         self.pinned_until = 0.0
         """Lookups name this version, so it is leased until then."""
         self._route: Callable[[Signature, frozenset[int], int], Route] = next(

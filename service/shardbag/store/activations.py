@@ -12,12 +12,25 @@ from shardbag.store.manifest import FORMAT, decode_signed, signed
 _FOLDER = "activations"
 
 
+class VersionId(NamedTuple):
+    """Names one version. The number alone does not: deleting its folder frees it for another."""
+
+    number: int
+    uid: str
+    """Empty if its manifest cannot be read."""
+
+
 class Activation(NamedTuple):
     """Which version should be served. Of two, the later has the greater (epoch, version)."""
 
     epoch: int
     version: int
     is_pinned: bool
+    uid: str
+
+    @property
+    def id(self) -> VersionId:
+        return VersionId(self.version, self.uid)
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,8 @@ class Record:
     pinned: int | None = None
     retired: tuple[int, ...] = ()
     """Versions that a prune is removing. It says so here first, so that nobody pins one."""
+    pinned_uid: str = ""
+    """Empty in a record that an older release wrote."""
 
 
 class Records:
@@ -48,7 +63,10 @@ class Records:
 
     def append(self, record: Record) -> bool:
         """False if another writer took its number: look again, and decide again."""
+        fields: dict[str, object]
         fields = {"epoch": record.epoch, "pinned": record.pinned, "retired": record.retired}
+        if record.pinned_uid:
+            fields["pinned_uid"] = record.pinned_uid
         # The uid tells two writers' records apart, even if they decided the same.
         content = signed({"format": FORMAT, "requires": [], "uid": uuid.uuid4().hex} | fields)
         return self._files.create(_name(record.number), content)
@@ -57,7 +75,8 @@ class Records:
         text = self._files.read(_name(number))
         try:
             fields = decode_signed(text)
-            return Record(number, fields["epoch"], fields["pinned"], tuple(fields["retired"]))
+            retired, uid = tuple(fields["retired"]), fields.get("pinned_uid", "")
+            return Record(number, fields["epoch"], fields["pinned"], retired, uid)
         except (InvalidModel, KeyError) as error:
             raise InvalidModel(
                 f"cannot use {self._files.describe(_name(number))}: {error}; "

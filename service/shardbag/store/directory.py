@@ -12,7 +12,7 @@ from pathlib import Path
 from shardbag.core.errors import InvalidModel
 from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Schema
-from shardbag.store.activations import Activation, Record, Records
+from shardbag.store.activations import Activation, Record, Records, VersionId
 from shardbag.store.blocks import check_size
 from shardbag.store.datafile import DataFileWriter, PackedRows, Tensor, full_tensors
 from shardbag.store.files import open_files
@@ -59,30 +59,31 @@ class ModelDirectory:
 
     def newest(self) -> Manifest:
         while True:
-            version = self._newest_version()
+            newest = self._newest_version()
             try:
-                return self.manifest(version)
+                return self.manifest(newest.number)
             except InvalidModel:
-                if self._find_newest() == version:  # Else it was replaced and pruned meanwhile.
+                if self._find_newest() == newest:  # Else it was replaced and pruned meanwhile.
                     raise
 
     def wanted(self) -> Activation:
         """The version to serve. It may prove unusable: that is for whoever loads it to report."""
         record = self.records.latest()
         if record.pinned is not None:
-            return Activation(record.epoch, record.pinned, True)
-        return Activation(record.epoch, self._newest_version(), False)
+            uid = record.pinned_uid or self._uid_of(record.pinned)
+            return Activation(record.epoch, record.pinned, True, uid)
+        number, uid = self._newest_version()
+        return Activation(record.epoch, number, False, uid)
 
     def activate(self, version: int | None) -> Activation:
         """Pin a version, or with None follow the newest again."""
         while True:
             last = self.records.latest()
-            target = self._newest_version() if version is None else version
-            if version is not None:
-                self._check_can_pin(version, last)
-            record = Record(last.number + 1, last.epoch + 1, version, last.retired)
+            number, uid = self._newest_version() if version is None else self._to_pin(version, last)
+            pinned_uid = "" if version is None else uid
+            record = Record(last.number + 1, last.epoch + 1, version, last.retired, pinned_uid)
             if self.records.append(record):
-                return Activation(record.epoch, target, version is not None)
+                return Activation(record.epoch, number, version is not None, uid)
 
     def chain(self, version: int) -> list[Manifest]:
         """The full version that this one builds on, then each row update up to this one."""
@@ -124,10 +125,11 @@ class ModelDirectory:
         uid = uuid.uuid4().hex
         file = f"rows-{uid}.safetensors"
         writer = DataFileWriter(tensors)
-        with self.files.draft(uid, self._find_newest(), writer.size) as draft:
+        with self.files.draft(uid, self._find_newest().number, writer.size) as draft:
             draft.write(file, writer.stream())
             while True:
-                version = max(self._numbers(), default=0) + 1
+                # A pinned number stays taken, even if its folder was deleted.
+                version = max([*self._numbers(), self._pinned_number()]) + 1
                 model_id, name = self._identity()
                 chosen = lineage()
                 parent = chosen.parent
@@ -150,34 +152,46 @@ class ModelDirectory:
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Meanwhile, a prune spares the newest version, and all that follow it."""
-        with self.files.draft(uuid.uuid4().hex, self._newest_version(), 0):
+        with self.files.draft(uuid.uuid4().hex, self._newest_version().number, 0):
             yield
 
-    def _find_newest(self) -> int:
-        """0 if there is none."""
+    def _find_newest(self) -> VersionId:
+        """Number 0 if there is none."""
         while True:
             numbers = self._numbers()
             try:
-                if version := next(filter(self._can_be_newest, reversed(numbers)), 0):
+                if version := next(filter(None, map(self._as_newest, reversed(numbers))), None):
                     return version
             except InvalidModel:
                 if self._numbers() == numbers:
                     raise
             else:
                 if self._numbers() == numbers:  # Else a prune may have removed what we listed.
-                    return 0
+                    return VersionId(0, "")
 
-    def _can_be_newest(self, version: int) -> bool:
+    def _as_newest(self, version: int) -> VersionId | None:
+        """None if it cannot be the newest."""
         if not self.files.exists(name := f"{version}/{MANIFEST}"):
-            return False
+            return None
         text = self.files.read(name)
         try:
-            return not decode_manifest(text).is_behind
+            manifest = decode_manifest(text)
         except InvalidModel:
-            return True  # Falling back in silence would hide the damage.
+            return VersionId(version, "")  # Falling back in silence would hide the damage.
+        return None if manifest.is_behind else VersionId(version, manifest.uid)
 
-    def _newest_version(self) -> int:
-        if version := self._find_newest():
+    def _uid_of(self, version: int) -> str:
+        with suppress(InvalidModel):
+            return self._read(version).uid
+        return ""
+
+    def _pinned_number(self) -> int:
+        with suppress(InvalidModel):  # A damaged record must not keep new versions out.
+            return self.records.latest().pinned or 0
+        return 0
+
+    def _newest_version(self) -> VersionId:
+        if (version := self._find_newest()).number:
             return version
         if not self.files.exists():
             raise InvalidModel(f"the model directory {self} does not exist")
@@ -187,15 +201,17 @@ class ModelDirectory:
             "make one with `shardbag import`"
         )
 
-    def _check_can_pin(self, version: int, last: Record) -> None:
+    def _to_pin(self, version: int, last: Record) -> VersionId:
         if version in last.retired or not self.files.exists(f"{version}/{MANIFEST}"):
-            newest = self._newest_version()
+            newest = self._newest_version().number
             raise InvalidModel(
                 f"{self} has no version {version}; its newest is {newest}, "
                 "and `shardbag inspect` lists them all"
             )
-        for link in self.chain(version):
+        chain = self.chain(version)
+        for link in chain:
             self.check_size(link)
+        return VersionId(version, chain[-1].uid)
 
     def _parent(self, child: Manifest) -> Manifest:
         assert child.parent and child.parent_version

@@ -56,7 +56,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class LookupResponse(_message.Message):
     MISSING_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -75,7 +76,8 @@ class LookupResponse(_message.Message):
     missing: _containers.RepeatedScalarFieldContainer[str]
     groups: _containers.RepeatedCompositeFieldContainer[OutputGroup]
     sequences: _containers.RepeatedCompositeFieldContainer[SequenceOutput]
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ...) -> None: ...
+    version_uid: str
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ...) -> None: ...
 
 class OutputGroup(_message.Message):
     __slots__ = ("batch_size", "outputs", "features")

@@ -151,7 +151,7 @@ class Activation(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., version: _Optional[int] = ..., is_pinned: bool = ...) -> None: ...
 
 class HeldVersion(_message.Message):
-    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes", "description_id")
+    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes", "description_id", "is_withdrawn")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +159,7 @@ class HeldVersion(_message.Message):
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     TABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     version: int
     version_uid: str
     plan_id: str
@@ -166,4 +167,5 @@ class HeldVersion(_message.Message):
     problem: str
     table_bytes: int
     description_id: str
-    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ..., description_id: _Optional[str] = ...) -> None: ...
+    is_withdrawn: bool
+    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ..., description_id: _Optional[str] = ..., is_withdrawn: bool = ...) -> None: ...

@@ -13,7 +13,7 @@ from shardbag.checkpoints.sources import Source, find_sources
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.client.sync_client import Client
 from shardbag.core.batch import JaggedBatch
-from shardbag.core.errors import Error
+from shardbag.core.errors import Error, Unavailable
 from shardbag.core.model import Model
 from shardbag.core.schema import Dtype, Pooling, Table
 from shardbag.verify.probes import Bags, in_calls, probe_bags, request_bags
@@ -160,6 +160,8 @@ def _look_up(
     """The values, and for a sequence the lengths."""
     batch = JaggedBatch([bags.feature], bags.ids, bags.lengths, weights=weights)
     pooled = client.lookup(batch, version=model.version, tables=[table.name], dtype="fp32")
+    if pooled._version_uid not in ("", model.version_uid):
+        raise Unavailable(f"version {model.version} was replaced meanwhile; verify again")
     if table.pooling != "none":
         return pooled.values.astype(np.float64), None
     [sequence] = pooled.sequences.values()

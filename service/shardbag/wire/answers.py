@@ -23,6 +23,7 @@ def encode_response(pooled: Pooled, inline_sequences: bool) -> Answer:
     rest = pb.LookupResponse(
         batch_size=len(pooled.values),
         version=pooled.version,
+        version_uid=pooled._version_uid,
         value_type=VALUE_TYPE_FLOAT16 if pooled.values.itemsize == 2 else None,
         missing=pooled.missing,
     )
@@ -63,10 +64,8 @@ def decode_response(received: Received, batch_size: int) -> Pooled:
         rows = reader.take(int(lengths.sum()), sequence.dim)
         sequences[sequence.name] = SequenceOutput(rows, lengths)
     reader.finish()
-    missing = message.missing[:]
-    return Pooled(
-        message.keys[:], dims, values, message.version, missing, sequences, groups or None
-    )
+    keys, missing, uid = message.keys[:], message.missing[:], message.version_uid
+    return Pooled(keys, dims, values, message.version, missing, sequences, groups or None, uid)
 
 
 class _Reader:
