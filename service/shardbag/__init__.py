@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardbag.core.errors import (
         DeadlineExceeded,
         Error,
+        InvalidModel,
         InvalidRequest,
         NotFound,
         Overloaded,
@@ -20,11 +21,14 @@ if TYPE_CHECKING:
     from shardbag.store.updates import publish_update
     from shardbag.wire.security import Tls
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncClient",
     "Client",
     "DeadlineExceeded",
     "Error",
+    "InvalidModel",
     "InvalidRequest",
     "JaggedBatch",
     "NotFound",
@@ -56,4 +60,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

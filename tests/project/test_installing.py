@@ -136,3 +136,17 @@ def test_what_needs_torch_says_what_to_install(without_torch, model_dir, line):
     assert done.returncode == 1
     assert message.startswith("error: a shard needs torch")
     assert "cpu or cuda extra" in message
+
+
+def test_the_package_knows_its_version_and_exports_the_error_of_bad_models(without_torch):
+    code = """if True:
+        import shardbag
+        from importlib import metadata
+        assert shardbag.__version__ == metadata.version("shardbag")
+        try:
+            shardbag.publish_update("nowhere", {})
+        except shardbag.InvalidModel:
+            print(shardbag.__version__)
+        """
+    version = check(without_torch.with_name("python"), "-c", code, cwd=without_torch.parent)
+    assert check(without_torch, "--version") == f"shardbag {version}"

@@ -1,16 +1,15 @@
-"""The life of a client: threads, closing, forks and the end of the interpreter."""
+"""A client among threads and event loops."""
 
 import asyncio
-import subprocess
-import sys
-import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
+from torchrec import KeyedJaggedTensor
 
 from shardbag import AsyncClient, Client, Error, InvalidRequest
-from tests.support.cluster import environment
 
 
 def test_threads_that_share_a_client_each_get_their_own_answers(client, counting):
@@ -54,62 +53,49 @@ def test_a_blocking_client_works_inside_an_event_loop_beside_an_async_one(cluste
     assert [pooled.values[0, 0] for pooled in asyncio.run(main())] == list(range(1, 52))
 
 
-def run_script(cluster, code, **variables):
-    """What it printed. It must end well, with nothing on stderr."""
-    start = f"import asyncio, os, threading, shardbag\naddress = {cluster.address!r}\n"
-    start += "def show(pooled): print(pooled.values.tolist(), flush=True)\n"
-    command = [sys.executable, "-c", start + textwrap.dedent(code)]
-    env = environment(**variables)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
+def test_an_async_client_connects_again_once_its_loop_has_closed(cluster, mode):
+    client = AsyncClient(cluster.address, **mode)
+    for row in range(3):
+        assert asyncio.run(client.lookup({"big": [[row]]})).values[0, 0] == row + 1
+    asyncio.run(client.close())
+    with pytest.raises(Error, match="closed"):
+        asyncio.run(client.lookup({"big": [[0]]}))
 
 
-ENDINGS = {
-    "closed": """
-        with shardbag.Client(address, 30) as client:
-            show(client.lookup({"sum": [[3]]}))
-        """,
-    "left open": """
-        client = shardbag.Client(address, 30, direct=True)
-        show(client.lookup({"sum": [[3]]}))
-        """,
-    "dropped": """
-        show(shardbag.Client(address, 30).lookup({"sum": [[3]]}))
-        """,
-    "in use by a daemon thread": """
-        client = shardbag.Client(address, 30)
-        def forever():
-            while True:
-                client.lookup({"sum": [[0]]})
-        threading.Thread(target=forever, daemon=True).start()
-        show(client.lookup({"sum": [[3]]}))
-        """,
-    "async, left open": """
-        show(asyncio.run(shardbag.AsyncClient(address, 30).lookup({"sum": [[3]]})))
-        """,
-}
+def test_an_async_client_refuses_a_second_loop_while_its_own_is_open(cluster):
+    client = AsyncClient(cluster.address, 30)
+    with asyncio.Runner() as runner:
+        runner.run(client.model())
+        with ThreadPoolExecutor(1) as thread, pytest.raises(Error, match="one event loop"):
+            thread.submit(asyncio.run, client.model()).result()
+        assert runner.run(client.lookup({"big": [[4]]})).values[0, 0] == 5
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_the_interpreter_exits_quietly(cluster, ending):
-    assert run_script(cluster, ENDINGS[ending]) == ["[[4.0, 4.0]]"]
+def test_a_dropped_async_client_closes_its_connections(cluster, mode):
+    async def main():
+        before = asyncio.all_tasks()
+        await AsyncClient(cluster.address, **mode).lookup({"big": [[0]]})
+        assert asyncio.all_tasks() > before
+        async with asyncio.timeout(20):
+            while asyncio.all_tasks() > before:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(main())
 
 
-def test_a_fork_works_before_the_first_lookup_and_says_what_to_do_after_it(cluster):
-    code = """
-        client = shardbag.Client(address, 30)
-        for _ in range(2):
-            if (child := os.fork()) == 0:
-                try:
-                    show(client.lookup({"sum": [[0]]}))
-                except shardbag.Error as error:
-                    print(error, flush=True)
-                os._exit(0)
-            os.waitpid(child, 0)
-            show(client.lookup({"sum": [[3]]}))
-        """
-    early, parent, late, parent_again = run_script(cluster, code)
-    assert early == "[[1.0, 1.0]]"
-    assert "start workers with spawn" in late
-    assert parent == parent_again == "[[4.0, 4.0]]"
+def test_tensors_are_read_on_the_callers_thread(client):
+    """A copy from a GPU on any other thread would not wait for the caller's CUDA stream."""
+    readers = set()
+
+    class Watched(torch.Tensor):
+        def cpu(self):
+            readers.add(threading.current_thread())
+            return super().cpu().as_subclass(torch.Tensor)
+
+    ids = torch.tensor([[3], [4]]).as_subclass(Watched)
+    kjt = KeyedJaggedTensor(["big"], ids.flatten(), lengths=torch.tensor([1, 1]))
+    for features in ({"big": ids}, kjt):
+        for lookup in (client.lookup, lambda given: client._start_lookup(given).result()):
+            readers.clear()
+            assert lookup(features).values[:, 0].tolist() == [4, 5]
+            assert readers == {threading.current_thread()}

@@ -1,5 +1,6 @@
 """The router's HTTP endpoints."""
 
+import gzip
 import json
 import socket
 
@@ -210,3 +211,11 @@ def test_the_page_may_load_nothing_from_elsewhere(http):
     assert policy.startswith("default-src 'none'; ")
     assert "unsafe" not in policy
     assert "v1/explain" in response.text
+
+
+@pytest.mark.parametrize("path", ["/v1/lookup", "/v1/explain"])
+def test_a_compressed_body_is_refused_by_its_encoding(cluster, path):
+    body = b'{"features": {"user": [[3]]}}'
+    status, text = cluster.router.request(path, gzip.compress(body), {"Content-Encoding": "gzip"})
+    assert (status, "Content-Encoding 'gzip' is not supported" in text) == (415, True)
+    assert cluster.router.request(path, body, {"Content-Encoding": "Identity"})[0] == 200

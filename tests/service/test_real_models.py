@@ -1,15 +1,19 @@
 """Two DLRMs that were trained on real data, against TorchRec on their held-out requests."""
 
+import copy
+import os
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.models.dlrm import DLRM
 
 from shardbag import Client
 from shardbag.store.directory import ModelDirectory
+from shardbag.torch import attach
 from tests.support.cluster import ROOT, Cluster, run
 from tests.support.torchrec_reference import make_ebc
 
@@ -49,3 +53,17 @@ def test_served_values_and_logits_match_torchrec(trained, shards, sharding):
     with trained.ebc.register_forward_hook(lambda *_: served):
         logits = trained.dlrm(trained.dense, trained.kjt)
     np.testing.assert_allclose(logits.flatten(), trained.logits.flatten(), rtol=0, atol=1e-4)
+
+
+def test_forked_workers_of_an_attached_model_give_the_saved_logits(trained):
+    with Cluster(trained.directory, 2) as cluster, Client(cluster.address, timeout=30) as client:
+        served = attach(copy.deepcopy(trained.dlrm), client)
+
+        def score(_):
+            return os.getpid(), served(trained.dense, trained.kjt).flatten()
+
+        workers = DataLoader(range(2), num_workers=2, collate_fn=score, timeout=120)
+        results = [score(None), *workers, score(None)]
+    assert len({pid for pid, _ in results}) == 3
+    for _, logits in results:
+        np.testing.assert_allclose(logits, trained.logits.flatten(), rtol=0, atol=1e-4)

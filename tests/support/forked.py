@@ -3,6 +3,11 @@
 import multiprocessing
 import os
 import sys
+from pathlib import Path
+
+# The fork server imports before it is given our `sys.path`, and must not find another checkout.
+_roots = [str(Path(__file__).parents[2] / folder) for folder in ("service", "shards")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_roots, os.environ.get("PYTHONPATH")]))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

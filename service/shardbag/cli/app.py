@@ -1,10 +1,10 @@
 """The subcommands of `shardbag`."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+import shardbag
 from shardbag.cli.activate import activate_command
 from shardbag.cli.bench import bench_command
 from shardbag.cli.compact import compact_command
@@ -34,7 +34,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"shardbag {metadata.version('shardbag')}")
+        typer.echo(f"shardbag {shardbag.__version__}")
         raise typer.Exit
 
 

@@ -42,14 +42,16 @@ def verify_command(
 ) -> None:
     """Compare a running service's answers with a checkpoint, and fail if they differ."""
     from shardbag.checkpoints.config import load_config
-    from shardbag.checkpoints.formats import read_checkpoint
+    from shardbag.checkpoints.formats import open_checkpoint
     from shardbag.checkpoints.sample import read_sample
     from shardbag.client.sync_client import Client
     from shardbag.verify.compare import verify
 
     settings = None if config is None else load_config(config)
     sample = None if requests is None else read_sample(requests)
-    tensors = read_checkpoint(checkpoint, trust_pickle=trust_pickle)
+    tensors, notes = open_checkpoint(checkpoint, trust_pickle=trust_pickle)
+    for note in notes:
+        typer.echo(printable(f"note: {note}"))
     with Client(address, timeout, direct=direct, **connection.client_options()) as client:
         report = verify(
             client,

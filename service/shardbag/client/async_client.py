@@ -1,23 +1,18 @@
 """`AsyncClient`: lookups from asyncio code."""
 
 import asyncio
-import itertools
-import secrets
-import time
 from collections.abc import Awaitable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from shardbag.client.direct import Direct
-from shardbag.client.routed import Routers
+from shardbag.client.session import Session
 from shardbag.client.throttle import Throttle
-from shardbag.core.errors import DeadlineExceeded, Error, InvalidRequest
+from shardbag.core.errors import DeadlineExceeded, Error
 from shardbag.core.features import BagsByFeature, Features, make_options, make_request
 from shardbag.core.model import Model
 from shardbag.core.numbers import as_timeout
 from shardbag.core.pooled import Pooled
-from shardbag.core.request import ReplyDtype
-from shardbag.core.variable import expand
-from shardbag.fanout.batcher import Batcher
+from shardbag.core.request import ReplyDtype, Request
+from shardbag.core.request_ids import as_request_id, new_request_id
 from shardbag.fanout.peers import targets_of
 from shardbag.wire.models import as_json
 from shardbag.wire.security import Security, Tls
@@ -27,19 +22,17 @@ T = TypeVar("T")
 DEFAULT_MAX_PENDING = 16_384
 
 
-class _Session(NamedTuple):
-    loop: asyncio.AbstractEventLoop
-    routers: Routers
-    direct: Direct | None
-    batcher: Batcher
-
-
 class AsyncClient:
-    """Connects on first use, and belongs to that event loop. Concurrent lookups share messages.
+    """Connects on first use, and again after a fork. Concurrent lookups share messages.
 
+    It belongs to the event loop that it connected on, until that loop is closed.
     `address` is a router's `HOST:PORT`, or several; a name may resolve to many. With `direct`,
     lookups go straight to the shards. `model`, if given, must be the served model's name.
     """
+
+    # Defaults, since `__del__` also runs after a constructor that raised.
+    _session: Session | None = None
+    _is_closed = False
 
     def __init__(
         self,
@@ -59,10 +52,7 @@ class AsyncClient:
         self._timeout = as_timeout(timeout)
         self._is_direct = direct
         self._options = make_options(model, None, None, dtype, False)
-        self._throttle = Throttle(max_pending, self._timeout)
-        self._id_prefix, self._counter = secrets.token_hex(4), itertools.count(1)
-        self._session: _Session | None = None
-        self._is_closed = False
+        self._max_pending = max_pending
 
     async def lookup(
         self,
@@ -84,37 +74,19 @@ class AsyncClient:
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
         So does `inverse_indices`: for features with fewer bags, which bag each sample has.
         """
-        options = self._options
-        if version is not None or tables is not None or dtype is not None or allow_partial:
-            dtype = options.dtype if dtype is None else dtype
-            options = make_options(options.model, version, tables, dtype, allow_partial)
-        seconds = self._timeout if timeout is None else as_timeout(timeout)
-        if request_id is None:
-            request_id = f"{self._id_prefix}-{next(self._counter)}"
-        elif not (
-            isinstance(request_id, str) and request_id.isprintable() and len(request_id) < 129
-        ):
-            raise InvalidRequest("request_id must be printable text of at most 128 characters")
-        try:
-            request = make_request(
-                features, weights, batch_size, options, request_id, inverse_indices
-            )
-            batcher, throttle, started = self._connected().batcher, self._throttle, time.monotonic()
-            throttle.enter(size := 8 * request.num_ids)
-            try:
-                pooled = await batcher.lookup(request, started + seconds)
-            except DeadlineExceeded:
-                throttle.expired(seconds)
-                raise
-            finally:
-                throttle.leave(size)
-            throttle.answered(started)
-            if request.inverse is not None:
-                expand(pooled, request.inverse, request.batch_size)
-            return pooled
-        except Error as error:
-            error.request_id = request_id
-            raise
+        request, seconds = self._prepare(
+            features,
+            weights,
+            inverse_indices,
+            batch_size,
+            version,
+            tables,
+            dtype,
+            allow_partial,
+            timeout,
+            request_id,
+        )
+        return await self._send(request, seconds)
 
     async def model(self, version: int | None = None) -> Model:
         """The served model's tables, outputs, features and pieces."""
@@ -129,12 +101,9 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Lookups that are under way fail."""
-        session, self._session, self._is_closed = self._session, None, True
-        if session is not None:
-            session.batcher.close(Error("the client was closed"))
-            if session.direct is not None:
-                await session.direct.close()
-            await session.routers.close()
+        self._is_closed = True
+        if self._session is not None:
+            await self._session.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,15 +111,60 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _connected(self) -> _Session:
-        loop = asyncio.get_running_loop()
-        if self._session is None:
-            if self._is_closed:
-                raise Error("the client is closed")
-            routers = Routers(self._targets, self._security)
-            direct = Direct(routers, self._security) if self._is_direct else None
-            self._session = _Session(loop, routers, direct, Batcher((direct or routers).lookup))
-        elif self._session.loop is not loop:
+    def __del__(self) -> None:
+        self._close_soon()
+
+    def _prepare(
+        self,
+        features: Features,
+        weights: BagsByFeature | None = None,
+        inverse_indices: BagsByFeature | None = None,
+        batch_size: int | None = None,
+        version: int | None = None,
+        tables: Sequence[str] | None = None,
+        dtype: ReplyDtype | None = None,
+        allow_partial: bool = False,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> tuple[Request, float]:
+        """A lookup's request, and the seconds that it may take.
+
+        This must run on the caller's thread: only there does a copy from a GPU wait for the
+        caller's CUDA stream.
+        """
+        options = self._options
+        if version is not None or tables is not None or dtype is not None or allow_partial:
+            dtype = options.dtype if dtype is None else dtype
+            options = make_options(options.model, version, tables, dtype, allow_partial)
+        seconds = self._timeout if timeout is None else as_timeout(timeout)
+        name = new_request_id() if request_id is None else as_request_id(request_id)
+        try:
+            request = make_request(features, weights, batch_size, options, name, inverse_indices)
+        except Error as error:
+            error.request_id = name
+            raise
+        return request, seconds
+
+    async def _send(self, request: Request, seconds: float) -> Pooled:
+        try:
+            return await self._connected().lookup(request, seconds)
+        except Error as error:
+            error.request_id = request.request_ids[0]
+            raise
+
+    def _close_soon(self) -> None:
+        """As `close`, from any thread, without waiting."""
+        self._is_closed = True
+        if self._session is not None:
+            self._session.close_soon()
+
+    def _connected(self) -> Session:
+        if self._is_closed:
+            raise Error("the client is closed")
+        if self._session is None or not self._session.is_alive:
+            throttle = Throttle(self._max_pending, self._timeout)
+            self._session = Session(self._targets, self._security, self._is_direct, throttle)
+        elif self._session.loop is not asyncio.get_running_loop():
             raise Error("an AsyncClient works on one event loop; make one for each, or use Client")
         return self._session
 

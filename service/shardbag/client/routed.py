@@ -2,6 +2,7 @@
 
 import time
 
+from shardbag.core.errors import Unavailable
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import Request
@@ -52,6 +53,8 @@ class Routers:
             except ConnectionLost:
                 if reconnects > 1:
                     raise
+            except Unavailable as error:  # A name does not resolve, which concerns every lookup.
+                raise ConnectionLost(*error.args) from None
 
     async def close(self) -> None:
         await self.peers.close()

@@ -1,65 +1,15 @@
 """`Client`: blocking lookups, from any number of threads."""
 
-import asyncio
-import os
-import threading
-import weakref
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
-
-import uvloop
+from collections.abc import Sequence
+from typing import Any, Self
 
 from shardbag.client.async_client import DEFAULT_MAX_PENDING, AsyncClient
-from shardbag.core.errors import Error
+from shardbag.client.background import BackgroundCall, background
 from shardbag.core.features import BagsByFeature, Features
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import ReplyDtype
 from shardbag.wire.security import Tls
-
-T = TypeVar("T")
-
-
-class _Background:
-    """The one event loop, on a thread of its own, that runs every `Client` of the process."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._pid = 0
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop is not None and self._pid != os.getpid():
-            work.close()
-            raise Error(
-                "a Client was used before this process forked, and its thread is not in this one; "
-                "start workers with spawn, or make the first lookup after the fork"
-            )
-        return asyncio.run_coroutine_threadsafe(work, self._loop or self._start())
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self.submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C, nobody waits for the lookup.
-            del future
-
-    def close_later(self, client: AsyncClient) -> None:
-        if self._loop is not None and self._pid == os.getpid():
-            asyncio.run_coroutine_threadsafe(client.close(), self._loop)
-
-    def _start(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                loop = uvloop.new_event_loop()
-                threading.Thread(target=loop.run_forever, name="shardbag", daemon=True).start()
-                self._pid, self._loop = os.getpid(), loop
-            return self._loop
-
-
-_background = _Background()
 
 
 class Client:
@@ -87,7 +37,6 @@ class Client:
             token=token,
             max_pending=max_pending,
         )
-        weakref.finalize(self, _background.close_later, self._client).atexit = False
 
     def lookup(
         self,
@@ -104,35 +53,38 @@ class Client:
         request_id: str | None = None,
     ) -> Pooled:
         """Pool each feature's bags; see `AsyncClient.lookup`."""
-        return _background.run(
-            self._client.lookup(
-                features,
-                weights,
-                inverse_indices=inverse_indices,
-                batch_size=batch_size,
-                version=version,
-                tables=tables,
-                dtype=dtype,
-                allow_partial=allow_partial,
-                timeout=timeout,
-                request_id=request_id,
-            )
+        request, seconds = self._client._prepare(
+            features,
+            weights,
+            inverse_indices,
+            batch_size,
+            version,
+            tables,
+            dtype,
+            allow_partial,
+            timeout,
+            request_id,
         )
+        return BackgroundCall(self._client._send, request, seconds).result()
 
-    def _start_lookup(self, features: Features, **options: Any) -> Future[Pooled]:
+    def _start_lookup(self, features: Features, **options: Any) -> BackgroundCall[Pooled]:
         """As `lookup`, without waiting. The features must not change until it is done."""
-        return _background.submit(self._client.lookup(features, **options))
+        return BackgroundCall(self._client._send, *self._client._prepare(features, **options))
 
     def model(self, version: int | None = None) -> Model:
         """The served model's tables, outputs, features and pieces."""
-        return _background.run(self._client.model(version))
+        return BackgroundCall(self._client.model, version).result()
 
     def status(self) -> dict[str, Any]:
         """A router's view of its shards, as `GET /v1/shards` gives it."""
-        return _background.run(self._client.status())
+        return BackgroundCall(self._client.status).result()
 
     def close(self) -> None:
-        _background.run(self._client.close())
+        """Lookups that are under way fail. It may be called from anywhere, and again."""
+        if background.loop is None or background.why_unable_to_wait():
+            self._client._close_soon()
+        else:
+            BackgroundCall(self._client.close).result()
 
     def __enter__(self) -> Self:
         return self

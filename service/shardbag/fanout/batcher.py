@@ -3,18 +3,23 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 from shardbag.core.combine import combine, separate
-from shardbag.core.errors import DeadlineExceeded, Error, InvalidRequest, Unavailable
+from shardbag.core.errors import DeadlineExceeded, Error, NotFound, Overloaded, Unauthenticated
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import Request, Signature
+from shardbag.wire.connection import ConnectionLost
 
 # The work budget of a batch. Past it, a message's fixed cost no longer matters.
 MAX_BAGS = 16_384
 MAX_IDS = 131_072
 # With this many batches of a signature in flight, requests wait for each other.
 MAX_IN_FLIGHT = 2
+# A batch that fails is sent again in this many parts, and so on until the fault is found.
+RETRY_PARTS = 4
+MAX_RETRIES_IN_FLIGHT = 16
 
 Run = Callable[[Request, float], Awaitable[Pooled]]
 
@@ -70,6 +75,9 @@ class Batcher:
         # One timer for the soonest deadline costs far less than one for each request.
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
+        self._parts_to_retry: deque[list[_Waiter]] = deque()
+        self._retries_in_flight = 0
+        self._max_retries = MAX_RETRIES_IN_FLIGHT
 
     def close(self, why: Error) -> None:
         self._set_alarm(math.inf)
@@ -88,7 +96,7 @@ class Batcher:
         ):
             lane = self._join_lane(waiter, bags)
         else:
-            self._launch([waiter], None)
+            self._launch([waiter])
         self._waiters.add(waiter)
         try:
             return await waiter.answer
@@ -145,50 +153,68 @@ class Batcher:
     def _send_queue(self, lane: _Lane) -> None:
         waiters, lane.queue, lane.bags, lane.ids = list(lane.queue), {}, 0, 0
         if waiters:
-            self._launch(waiters, lane)
+            lane.in_flight += 1
+            self._launch(waiters).add_done_callback(lambda _: self._landed(lane))
 
-    def _launch(self, waiters: list[_Waiter], lane: _Lane | None) -> None:
-        flight = _Flight(self._loop.create_task(self._fly(waiters)), len(waiters))
+    def _launch(self, waiters: list[_Waiter], is_retry: bool = False) -> asyncio.Task[None]:
+        flight = _Flight(self._loop.create_task(self._fly(waiters, is_retry)), len(waiters))
         for waiter in waiters:
             waiter.flight = flight
-        if lane is not None:
-            lane.in_flight += 1
-            flight.task.add_done_callback(lambda _: self._landed(lane))
+        return flight.task
 
     def _landed(self, lane: _Lane) -> None:
         lane.in_flight -= 1
         if not lane.is_scheduled:
             self._flush(lane)
 
-    async def _fly(self, waiters: list[_Waiter]) -> None:
-        if len(waiters) == 1:
-            await self._fly_alone(waiters[0])
-            return
-        requests = [waiter.request for waiter in waiters]
+    async def _fly(self, waiters: list[_Waiter], is_retry: bool) -> None:
         try:
-            pooled = await self._run(combine(requests), max([each.deadline for each in waiters]))
-        except (InvalidRequest, Unavailable):
-            pass
-        except Exception as error:
-            for waiter in waiters:
-                waiter.settle(_copy(error))
-            return
-        else:
-            if not pooled.missing:
-                for waiter, answer in zip(waiters, separate(pooled, requests), strict=True):
-                    waiter.settle(answer)
+            if len(waiters) == 1:
+                waiters[0].settle(await self._run(waiters[0].request, waiters[0].deadline))
                 return
-        # A bad id, or a lost shard, may concern only some of them. Alone, each gets what it
-        # would have got without neighbours, down to the sample numbers in its error.
-        await asyncio.gather(*map(self._fly_alone, waiters))
-
-    async def _fly_alone(self, waiter: _Waiter) -> None:
-        if waiter.answer.done():
-            return
-        try:
-            waiter.settle(await self._run(waiter.request, waiter.deadline))
+            requests = [waiter.request for waiter in waiters]
+            pooled = await self._run(combine(requests), max([each.deadline for each in waiters]))
+            if pooled.missing:  # The lost shard may not matter to all of them.
+                self._retry(waiters, RETRY_PARTS)
+                return
+            for waiter, answer in zip(waiters, separate(pooled, requests), strict=True):
+                waiter.settle(answer)
         except Exception as error:
-            waiter.settle(_copy(error))
+            if is_retry and isinstance(error, Overloaded) and self._retries_in_flight > 1:
+                # Our own retries may have filled the server's queue, so send fewer at a time.
+                self._max_retries = max(1, min(self._max_retries, self._retries_in_flight) - 1)
+                self._retry(waiters, 1)
+            elif len(waiters) > 1 and may_concern_only_some(error):
+                self._retry(waiters, RETRY_PARTS)
+            else:
+                for waiter in waiters:
+                    waiter.settle(_copy(error))
+
+    def _retry(self, waiters: list[_Waiter], parts: int) -> None:
+        """In the end a bad request is sent alone, so its error counts samples as its caller did."""
+        for waiter in waiters:
+            waiter.flight = None
+        size = -(-len(waiters) // parts)
+        self._parts_to_retry.extend(waiters[at : at + size] for at in range(0, len(waiters), size))
+        self._send_retries()
+
+    def _send_retries(self) -> None:
+        while self._parts_to_retry and self._retries_in_flight < self._max_retries:
+            if waiters := [w for w in self._parts_to_retry.popleft() if not w.answer.done()]:
+                self._retries_in_flight += 1
+                self._launch(waiters, is_retry=True).add_done_callback(self._retry_landed)
+        if not self._retries_in_flight:
+            self._max_retries = MAX_RETRIES_IN_FLIGHT
+
+    def _retry_landed(self, _task: asyncio.Task[None]) -> None:
+        self._retries_in_flight -= 1
+        self._send_retries()
+
+
+def may_concern_only_some(error: BaseException) -> bool:
+    """Whether some members of a batch that failed in this way might succeed without the others."""
+    concerns_all = ConnectionLost | DeadlineExceeded | NotFound | Overloaded | Unauthenticated
+    return isinstance(error, Exception) and not isinstance(error, concerns_all)
 
 
 def _copy(error: Exception) -> Exception:

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from shardbag.fanout.view import View
 from shardbag.v1.stream_pb2 import METHOD_POOL
 from shardbag.wire.connection import Outgoing
 from shardbag.wire.pools import decode_blocks, encode_pool_request
+
+T = TypeVar("T")
 
 # Splitting or merging more than this would hold up the event loop for milliseconds.
 _THREAD_FROM_BYTES = 8 * 2**20
@@ -97,7 +101,7 @@ class Fanout:
         is_large = reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
 
         if is_large:
-            prepared, work = await asyncio.to_thread(_prepare_and_split, route, request)
+            prepared, work = await _off_the_loop(_prepare_and_split, route, request)
         else:
             prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
@@ -111,7 +115,8 @@ class Fanout:
         blocks = await self._gather(view, work, request, deadline)
         gathered = time.monotonic()
         arguments = route, prepared, blocks, view.model.version, missing
-        pooled = await asyncio.to_thread(merge, *arguments) if is_large else merge(*arguments)
+        pooled = await _off_the_loop(merge, *arguments) if is_large else merge(*arguments)
+        pooled._version_uid = view.model.version_uid
 
         self._observer.merged(request, sent - started, gathered - sent, time.monotonic() - gathered)
         for output, count in prepared.skipped:
@@ -159,6 +164,14 @@ class Fanout:
         finally:
             for _, _, exchange in calls:
                 exchange.cancel()
+
+
+async def _off_the_loop(work: Callable[..., T], *arguments: Any) -> T:
+    try:
+        running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    except RuntimeError:  # Thread pools take no work once the main thread has ended.
+        return work(*arguments)
+    return await running
 
 
 def _prepare_and_split(route: Route, request: Request) -> tuple[Prepared, list[Work]]:

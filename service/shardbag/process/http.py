@@ -25,7 +25,14 @@ _PROBES, _PAGE = ("/healthz", "/readyz"), "/"
 
 
 class BodyTooLarge(InvalidRequest):
-    """Has an HTTP status of its own."""
+    """A body past the limit, which HTTP answers with 413."""
+
+
+class EncodedBody(InvalidRequest):
+    """A compressed body, which HTTP answers with 415."""
+
+
+_OWN_STATUSES: dict[type, int] = {BodyTooLarge: 413, EncodedBody: 415}
 
 
 class Json(JSONResponse):
@@ -66,7 +73,9 @@ def _error_response(error: Exception) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthenticated) else {}
     if isinstance(error, Error) and error.request_id:
         headers["X-Request-Id"] = error.request_id
-    status = 413 if isinstance(error, BodyTooLarge) else status_of(error).http
+    if isinstance(error, EncodedBody):
+        headers["Accept-Encoding"] = "identity"
+    status = _OWN_STATUSES.get(type(error)) or status_of(error).http
     return Json({"error": message_of(error)}, status, headers)
 
 

@@ -4,13 +4,14 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
-from shardbag.core.errors import InvalidRequest
+from shardbag.core.errors import InvalidRequest, Unavailable
 from shardbag.core.gate import Ticket
 from shardbag.core.json_lookup import check_finite
 from shardbag.core.plan import Piece
 from shardbag.core.pooled import Floats, Pooled
 from shardbag.core.raw_ids import SKIPPED, rows_of
 from shardbag.core.request import Request
+from shardbag.core.request_ids import new_request_id
 from shardbag.core.selection import Selected
 from shardbag.router.router import Router
 
@@ -35,7 +36,10 @@ async def explain(router: Router, request: Request, deadline: float) -> dict[str
     count = sum(shown[output.feature] * output.table.embedding_dim for output in route.outputs)
     if count > MAX_VALUES:
         raise InvalidRequest(f"explain shows {MAX_VALUES} values at most, not {count}")
-    vectors = (await _look_up(router, unpooled, deadline)).sequences
+    rows = await _look_up(router, unpooled, deadline)
+    if not pooled._version_uid == view.model.version_uid == rows._version_uid:
+        raise Unavailable(f"version {pooled.version} was replaced meanwhile; ask again")
+    vectors = rows.sequences
 
     outputs = []
     for output in route.outputs:
@@ -64,7 +68,7 @@ def _ids_shown(request: Request) -> Counter[str]:
 async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:
     ticket = Ticket()
     try:
-        ids = request.request_ids or (router.new_request_id(),)
+        ids = request.request_ids or (new_request_id(),)
         return await router.lookup(lambda: request, 8 * request.num_ids, deadline, ids, ticket)
     finally:
         ticket.give_back()

@@ -18,7 +18,8 @@ from shardbag.core.model import Model
 from shardbag.core.numbers import as_timeout
 from shardbag.core.plan_report import describe_plan
 from shardbag.core.request import Request as Lookup
-from shardbag.process.http import BodyTooLarge, Json
+from shardbag.core.request_ids import new_request_id
+from shardbag.process.http import BodyTooLarge, EncodedBody, Json
 from shardbag.router.explain import explain
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
@@ -37,7 +38,7 @@ def add_routes(router: Router) -> None:
 
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
-        with _named(router, http) as request_id:
+        with _named(http) as request_id:
             request, size, deadline = await _read_lookup(router, http, request_id)
             ticket = Ticket()
             try:
@@ -50,7 +51,7 @@ def add_routes(router: Router) -> None:
 
     @app.post("/v1/explain")
     async def explanation(http: Request) -> Response:
-        with _named(router, http) as request_id:
+        with _named(http) as request_id:
             request, _, deadline = await _read_lookup(router, http, request_id)
             # An explanation names no missing outputs, so their zeros would pass for rows.
             request.options = request.options._replace(allow_partial=False)
@@ -72,10 +73,10 @@ def add_routes(router: Router) -> None:
 
 
 @contextmanager
-def _named(router: Router, http: Request) -> Iterator[str]:
+def _named(http: Request) -> Iterator[str]:
     """The request's id, the caller's or a new one, which its error then carries."""
     given = http.headers.get("x-request-id", "")
-    request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else router.new_request_id()
+    request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else new_request_id()
     try:
         yield request_id
     except Error as error:
@@ -99,6 +100,7 @@ async def _read_body(router: Router, http: Request) -> bytearray:
     declared = http.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else router.limits.max_request_bytes
     try:
+        _check_encoding(http)
         _check_size(router, size)
         ticket.take(router.server.gate, size)
         async with asyncio.timeout(DEFAULT_TIMEOUT_SECONDS):
@@ -122,6 +124,14 @@ async def _discard(chunks: AsyncIterator[bytes]) -> None:
         async with asyncio.timeout(_DISCARD_SECONDS):
             async for _ in chunks:
                 pass
+
+
+def _check_encoding(http: Request) -> None:
+    for encoding in ",".join(http.headers.getlist("content-encoding")).split(","):
+        if encoding.strip().lower() not in ("", "identity"):
+            raise EncodedBody(
+                f"Content-Encoding {encoding.strip()!r:.80} is not supported; send plain JSON"
+            )
 
 
 def _check_size(router: Router, size: int) -> None:

@@ -1,17 +1,16 @@
 """The router: admits each lookup, and hands it to the batcher and on to the shards."""
 
-import itertools
-import secrets
 import time
 from collections.abc import Callable
 
-from shardbag.core.errors import InvalidRequest, Unavailable
+from shardbag.core.errors import InvalidRequest
 from shardbag.core.gate import Ticket
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
 from shardbag.core.request import Limits, Options, Request
+from shardbag.core.request_ids import new_request_id
 from shardbag.core.variable import expand
-from shardbag.fanout.batcher import Batcher
+from shardbag.fanout.batcher import Batcher, may_concern_only_some
 from shardbag.fanout.cluster import Cluster
 from shardbag.fanout.fanout import Fanout
 from shardbag.fanout.report import describe_cluster
@@ -53,16 +52,12 @@ class Router:
         self._metrics = RouterMetrics(self.server.registry, self.cluster)
         self._fanout = Fanout(self.cluster, limits, self._metrics)
         self._batcher = Batcher(self._fanout.lookup)
-        self._id_prefix, self._counter = secrets.token_hex(4), itertools.count(1)
 
     async def run(self) -> None:
         try:
             await self.server.run()
         finally:
             await self.cluster.close()
-
-    def new_request_id(self) -> str:
-        return f"{self._id_prefix}-{next(self._counter)}"
 
     def model(self, name: str | None = None, version: int | None = None) -> Model:
         return self.cluster.view_for(Options(name, version)).model
@@ -95,16 +90,16 @@ class Router:
             if request.inverse is not None:
                 expand(pooled, request.inverse, request.batch_size)
         except BaseException as error:
-            # After these two, a client sends each lookup of its batch again, alone.
-            is_resent = isinstance(error, InvalidRequest | Unavailable)
-            ledger.failed(started, request_ids, error, 1 if is_resent else len(request_ids))
+            # A client sends such a batch again in parts, and its lookups are counted then.
+            if len(request_ids) == 1 or not may_concern_only_some(error):
+                ledger.failed(started, request_ids, error, len(request_ids))
             raise
         ledger.succeeded(started, request_ids, len(request_ids))
         return pooled
 
     async def _handle(self, call: Incoming) -> Answer:
         if call.method in (stream_pb2.METHOD_LOOKUP, _UNARY_LOOKUP):
-            ids = tuple(call.request_ids) or (self.new_request_id(),)
+            ids = tuple(call.request_ids) or (new_request_id(),)
             pooled = await self.lookup(
                 lambda: decode_request(call.request, self.limits, ids),
                 len(call.request),

@@ -3,13 +3,11 @@
 import asyncio
 import ipaddress
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+import threading
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from shardbag.core.errors import Error, Unavailable
-
-# In a DNS outage each query blocks for seconds. Large lookups need the loop's own threads.
-_resolvers = ThreadPoolExecutor(16, "resolve")
 
 
 class Address(NamedTuple):
@@ -45,10 +43,20 @@ async def resolve(name: Address) -> list[Address]:
     """Every address that a name has now."""
     if name.ip is not None:
         return [name]
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        if answer.set_running_or_notify_cancel():
+            try:
+                answer.set_result(socket.getaddrinfo(name.host, name.port, 0, socket.SOCK_STREAM))
+            except Exception as error:
+                answer.set_exception(error)
+
+    # Not in a thread pool, which does not survive a fork, takes no work once the main thread has
+    # ended, and holds up the exit while a query blocks.
+    threading.Thread(target=ask, name="resolve", daemon=True).start()
     try:
-        found = await asyncio.get_running_loop().run_in_executor(
-            _resolvers, socket.getaddrinfo, name.host, name.port, 0, socket.SOCK_STREAM
-        )
+        found = await asyncio.wrap_future(answer)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot resolve {name.host!r}: {error}") from None
     return sorted({Address(str(entry[4][0]), name.port) for entry in found})

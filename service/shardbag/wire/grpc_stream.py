@@ -1,8 +1,10 @@
 """The client's end of one streaming gRPC call, on a connection of its own."""
 
 import asyncio
+import os
 import socket
 import struct
+from contextlib import suppress
 from typing import Protocol
 from urllib.parse import unquote
 
@@ -11,6 +13,7 @@ from grpc import StatusCode
 
 from shardbag.core.errors import Error
 from shardbag.wire.addresses import Address
+from shardbag.wire.forks import keep_from_children
 from shardbag.wire.http2 import Http2Stream
 from shardbag.wire.security import Security
 
@@ -57,14 +60,13 @@ class GrpcStream:
         try:
             # asyncio turns Nagle's algorithm off only if the protocol is named.
             with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as link:
-                link.setblocking(False)
-                await loop.sock_connect(link, tuple(self._address))
+                await _connect(keep_from_children(link), self._address)
                 # Only now, since loading the system's CAs is too slow for each redial.
                 tls = self._security.client_context()
                 name = self._server_name.removesuffix(".")  # Certificates leave out DNS's root.
                 await loop.create_connection(
                     lambda: self.http2,
-                    sock=link.dup(),
+                    sock=keep_from_children(link.dup()),
                     ssl=tls,
                     server_hostname=None if tls is None else name,
                 )
@@ -116,6 +118,21 @@ class GrpcStream:
     def _end(self, code: StatusCode, details: str) -> None:
         self._code = code
         self.http2.end(details)
+
+
+async def _connect(link: socket.socket, address: Address) -> None:
+    """uvloop's `sock_connect` starts libuv's threads, which crash a forked child at its exit."""
+    loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+    link.setblocking(False)
+    with suppress(BlockingIOError):
+        link.connect(tuple(address))
+    loop.add_writer(link.fileno(), is_done.set)
+    try:
+        await is_done.wait()
+    finally:
+        loop.remove_writer(link.fileno())
+    if code := link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(code, os.strerror(code))
 
 
 def allocate(size: int) -> memoryview:

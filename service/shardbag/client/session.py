@@ -1,0 +1,92 @@
+"""What a client holds once it has connected, and what becomes of that in a forked child."""
+
+import asyncio
+import os
+import time
+import weakref
+from contextlib import suppress
+
+from shardbag.client.direct import Direct
+from shardbag.client.routed import Routers
+from shardbag.client.throttle import Throttle
+from shardbag.core.errors import DeadlineExceeded, Error
+from shardbag.core.pooled import Pooled
+from shardbag.core.request import Request
+from shardbag.core.variable import expand
+from shardbag.fanout.batcher import Batcher
+from shardbag.fanout.peers import Target
+from shardbag.wire.forks import keep_forever
+from shardbag.wire.security import Security
+
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+
+
+class Session:
+    """A client's connections and queues. They work on one event loop, in one process."""
+
+    def __init__(
+        self, targets: list[Target], security: Security, is_direct: bool, throttle: Throttle
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.routers = Routers(targets, security)
+        self._direct = Direct(self.routers, security) if is_direct else None
+        self._batcher = Batcher((self._direct or self.routers).lookup)
+        self._throttle = throttle
+        self._is_inherited = False
+        self._closing: asyncio.Task[None] | None = None
+        _sessions.add(self)
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._is_inherited or self.loop.is_closed())
+
+    async def lookup(self, request: Request, seconds: float) -> Pooled:
+        throttle, size = self._throttle, 8 * request.num_ids
+        started = throttle.enter(size)
+        try:
+            pooled = await self._batcher.lookup(request, time.monotonic() + seconds)
+        except DeadlineExceeded:
+            throttle.expired(started, seconds)
+            raise
+        finally:
+            throttle.leave(size)
+        throttle.answered(started)
+        if request.inverse is not None:
+            expand(pooled, request.inverse, request.batch_size)
+        return pooled
+
+    async def close(self) -> None:
+        """Waits only on the session's own loop. Closing goes on if the wait is cancelled."""
+        if self.is_alive and self.loop is asyncio.get_running_loop():
+            await asyncio.shield(self._start_closing())
+        else:
+            self.close_soon()
+
+    def close_soon(self) -> None:
+        """From any thread, without waiting."""
+        if self.is_alive:
+            with suppress(RuntimeError):  # The loop has closed meanwhile.
+                self.loop.call_soon_threadsafe(self._start_closing)
+
+    def _start_closing(self) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._batcher.close(Error("the client was closed"))
+            self._closing = self.loop.create_task(self._close_connections())
+        return self._closing
+
+    async def _close_connections(self) -> None:
+        try:
+            if self._direct is not None:
+                await self._direct.close()
+        finally:
+            await self.routers.close()
+
+
+def _leave_sessions_to_parent() -> None:
+    for session in list(_sessions):
+        session._is_inherited = True
+        keep_forever(session)
+    _sessions.clear()
+
+
+os.register_at_fork(after_in_child=_leave_sessions_to_parent)
