@@ -30,7 +30,15 @@ def embedding():
 
 def quantized(qconfig):
     model = quantization.quantize_dynamic(nn.Sequential(embedding()), {nn.Embedding: qconfig})
-    return model[0].state_dict()
+    # A copy, since torch's scales point into the module's memory without keeping it.
+    state = model[0].state_dict()
+    weight = state["_packed_params._packed_weight"]
+    scales, zeros = (
+        weight.q_per_channel_scales().clone(),
+        weight.q_per_channel_zero_points().clone(),
+    )
+    copied = torch.quantize_per_channel(weight.dequantize(), scales, zeros, 0, weight.dtype)
+    return state | {"_packed_params._packed_weight": copied}
 
 
 def under(prefix, state):

@@ -249,6 +249,13 @@ def test_a_module_that_was_compiled_before_gives_the_served_rows(local, client, 
         assert_same(model.words(each), local.words(each))
 
 
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+def test_a_method_that_the_model_has_kept_gives_the_served_rows(local, client, method):
+    model, ids = nn.ModuleDict({"words": nn.Embedding(30, 5)}), torch.tensor([4])
+    model.embed = getattr(model.words, method)
+    assert_same(attach(model, client).embed(ids), local.words(ids))
+
+
 class TakesIds(nn.Module):
     """Any kind of module as a function of one tensor, which every tracer accepts."""
 

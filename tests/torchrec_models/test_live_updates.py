@@ -1,13 +1,14 @@
 """The publisher, and attached models while versions change."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from shardbag import Client, Error
+from shardbag import Client, Error, NotFound
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.updates import read_update
 from shardbag.torch import Publisher, attach, export, one_version
@@ -100,6 +101,25 @@ def test_an_interrupted_pass_leaves_no_pin_and_a_changed_schema_is_refused(live)
         model(between=interrupt)
     version = live.swap(pooling="MEAN")
     with pytest.raises(Error, match=f"pooling = sum in the model, but mean in version {version}"):
+        model()
+
+
+def test_a_version_that_takes_a_deleted_ones_number_is_not_taken_for_it(live):
+    def replace(**options):
+        shutil.rmtree(live.directory / str(number))
+        assert export(Pair(-1, **options), live.directory) == number
+        uid = ModelDirectory(live.directory).newest().uid
+        wait_until(lambda: live.client.model().version_uid == uid, "the new one is served")
+
+    number = live.swap()
+    model, pinned = attach(Pair(), live.client), attach(Pair(), live.client, version=number)
+    with pytest.raises(NotFound, match="another has taken its number"):
+        model(between=replace)
+    assert model() == (-1, -1)
+    with pytest.raises(NotFound, match="another has taken its number"):
+        pinned()
+    replace(pooling="MEAN")
+    with pytest.raises(Error, match="pooling = sum in the model, but mean"):
         model()
 
 

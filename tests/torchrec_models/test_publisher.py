@@ -134,13 +134,15 @@ def test_a_publish_before_the_step_and_a_failed_one_lose_nothing(tmp_path, words
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "int8", "int4"])
-def test_rows_that_changed_before_the_publisher_was_made(tmp_path, dtype):
+def test_rows_that_differ_before_the_publisher_is_made_are_warned_of(tmp_path, dtype):
     # Several blocks of the file, which end inside rows.
     export(model := nn.Embedding(50_000, 25), tmp_path, dtype=dtype)
     model.weight.data[[1, 2, 49_999]] += 1
     publish_update(tmp_path, {"embedding": ([2], model.weight.data[[2]])})
-    with Publisher(model, tmp_path) as publisher:
-        assert published_ids(tmp_path, publisher.publish()) == {"embedding": [1, 49_999]}
+    with pytest.warns(RuntimeWarning, match="differs from this model already.*'embedding': 2}"):
+        publisher = Publisher(model, tmp_path)
+    model.weight.data[5] += 1
+    assert published_ids(tmp_path, publisher.publish()) == {"embedding": [5]}
 
 
 def test_a_deleted_update_is_published_again_though_its_number_is_taken(tmp_path, words):

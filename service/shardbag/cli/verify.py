@@ -51,7 +51,7 @@ def verify_command(
     sample = None if requests is None else read_sample(requests)
     tensors, notes = open_checkpoint(checkpoint, trust_pickle=trust_pickle)
     for note in notes:
-        typer.echo(printable(f"note: {note}"))
+        typer.echo(printable(f"Note: {note}."))
     with Client(address, timeout, direct=direct, **connection.client_options()) as client:
         report = verify(
             client,

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from shardbag.core.errors import InvalidModel
 from shardbag.core.id_map import IdMap
 from shardbag.core.schema import Table
-from shardbag.store.blocks import blocks_of
 from shardbag.store.datafile import Tensor, Update, full_tensors, update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory
 from shardbag.store.manifest import Manifest
+from shardbag.store.rows import read_part, read_rows
 from shardbag.store.updates import read_update
 
 _MAX_ROUNDS = 100
@@ -83,21 +83,10 @@ def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor
     base, changes = chain[0], _merged(directory, chain[1:])
     directory.check_size(base)
 
-    def stored(part: str, table: str) -> Iterator[bytes]:
-        # Checked, or damage would get a fresh checksum.
-        for block in blocks_of(base, part, table):
-            data = directory.files.read(base.data_path, block)
-            block.check(data, directory.files.describe(base.data_path))
-            yield data
-
     def rows(table: Table) -> Iterator[NDArray[np.uint8]]:
-        start, rest = 0, b""
-        for data in stored("rows", table.name):
-            data = rest + data  # Blocks do not end where rows do.
-            count = len(data) // table.row_bytes
-            rest = data[count * table.row_bytes :]
-            chunk = np.frombuffer(data, np.uint8, count * table.row_bytes).copy()
-            packed = chunk.reshape(count, table.row_bytes)
+        start = 0
+        for stored in read_rows(directory, base, table.name):
+            packed, count = stored.copy(), len(stored)
             if table.name in changes:
                 ids, values = changes[table.name]
                 low, high = ids.searchsorted([start, start + count])
@@ -105,8 +94,8 @@ def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor
             start += count
             yield packed
 
-    id_maps = {
-        name: IdMap(*np.frombuffer(b"".join(stored("id_map", name)), "<i8").reshape(2, -1))
-        for name in base.data.id_maps
-    }
+    id_maps = {}
+    for name in base.data.id_maps:
+        stored = b"".join(read_part(directory, base, "id_map", name))
+        id_maps[name] = IdMap(*np.frombuffer(stored, "<i8").reshape(2, -1))
     return full_tensors(base.schema, rows, id_maps)

@@ -1,6 +1,6 @@
-"""Gives a shard its rows: mapped, not copied, and checked before they are served."""
+"""Reads the rows of a full version, checked: mapped for a shard, or streamed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +52,28 @@ def map_pieces(
         id_maps[name] = IdMap(*stored.view("<i8").reshape(2, -1))
         check_id_map(manifest.schema.by_name[name], id_maps[name])
     return MappedRows(buffer, tuple(offsets), id_maps)
+
+
+def read_part(
+    directory: ModelDirectory, manifest: Manifest, part: str, table: str
+) -> Iterator[bytes]:
+    """One part of a table in the data file, a checked block at a time."""
+    for block in blocks_of(manifest, part, table):
+        data = directory.files.read(manifest.data_path, block)
+        block.check(data, directory.files.describe(manifest.data_path))
+        yield data
+
+
+def read_rows(
+    directory: ModelDirectory, manifest: Manifest, table: str
+) -> Iterator[NDArray[np.uint8]]:
+    """A full version's packed rows in order, as read-only `[n, row_bytes]` chunks."""
+    row_bytes, data = manifest.schema.by_name[table].row_bytes, b""
+    for block in read_part(directory, manifest, "rows", table):
+        data += block
+        whole = len(data) - len(data) % row_bytes  # A block may end inside a row.
+        yield np.frombuffer(data, np.uint8, whole).reshape(-1, row_bytes)
+        data = data[whole:]
 
 
 def _span(manifest: Manifest, piece: Piece) -> tuple[int, int]:

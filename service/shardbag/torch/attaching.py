@@ -1,5 +1,6 @@
 """`attach`: swaps a model's embedding modules for ones that ask the service."""
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +55,8 @@ def attach(
             # Every ancestor, since a caller may run one tower of a model alone.
             for ancestor in ancestors:
                 make_one_pass(ancestor)
+        if not isinstance(each.what, Remote):
+            _rebind_methods(model, each.what.module, remote)
     return model
 
 
@@ -62,6 +65,14 @@ def _swap(parent: Any, name: str, remote: Remote) -> None:
     # The wrapper that torch.compile returns would go on calling the module that it was given.
     if "torch._dynamo.eval_frame.OptimizedModule" in lineage(parent):
         parent._initialize()
+
+
+def _rebind_methods(model: nn.Module, original: nn.Module, remote: Remote) -> None:
+    """After `self.embed = self.words.forward`, `embed` would go on reading the local rows."""
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if inspect.ismethod(value) and value.__self__ is original:
+                vars(module)[name] = getattr(remote, value.__name__, value)
 
 
 def _stand_in(what: Collection | Remote) -> Remote:

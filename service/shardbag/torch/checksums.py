@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardbag.core.schema import Table
-from shardbag.store.blocks import blocks_of
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows
+from shardbag.store.rows import read_rows
 from shardbag.store.updates import read_update
 from shardbag.torch.rows import Block, Ids, LocalRows, Rows
 
@@ -48,7 +48,10 @@ def differing_rows(
 ) -> dict[str, Ids]:
     """The rows of these tables that the last version of `chain` has otherwise than `read` gives."""
     base = chain[0]
-    stored = {name: np.concatenate(list(_of_stored(directory, base, name))) for name in names}
+    stored = {
+        name: np.concatenate(list(map(_of_packed, read_rows(directory, base, name))))
+        for name in names
+    }
     for manifest in chain[1:]:
         for name, (ids, packed) in read_update(directory, manifest).items():
             if name in stored:
@@ -61,17 +64,6 @@ def differing_rows(
             yield ids[_of_packed(packed) != stored[table.name][start:stop]]
 
     return {name: np.concatenate(list(differing(base.schema.by_name[name]))) for name in names}
-
-
-def _of_stored(directory: ModelDirectory, base: Manifest, name: str) -> Iterator[Checksums]:
-    row_bytes, data = base.schema.by_name[name].row_bytes, b""
-    for block in blocks_of(base, "rows", name):
-        content = directory.files.read(base.data_path, block)
-        block.check(content, directory.files.describe(base.data_path))
-        data += content
-        whole = len(data) - len(data) % row_bytes  # A block may end inside a row.
-        yield _of_packed(np.frombuffer(data, np.uint8, whole).reshape(-1, row_bytes))
-        data = data[whole:]
 
 
 def _of_packed(packed: NDArray[np.uint8]) -> Checksums:

@@ -33,6 +33,10 @@ _DRIFTING = (
     "to whole tables. Momentum, weight decay and tied weights do that; SGD, Adagrad and "
     "SparseAdam do not"
 )
+_DIFFERING = (
+    "version {} of {} differs from this model already, in this many rows of these tables: {}. "
+    "Those rows are not published until training touches them; export to publish them all"
+)
 _MIXED = (
     "the full version {} of {} has other rows in {} than this model. Only the rows that training "
     "touches are published on top of it, so two models are served mixed; export this one, or "
@@ -56,9 +60,10 @@ class Publisher:
         self._names = self._ranks.lead(lambda ask: self._open(), lambda question: None)
         # Only rank 0 fills these.
         self._base_uid = self._last_uid = ""
-        self._unsaved: dict[str, Ids] = {}
         self._last_ids: dict[str, Ids] = {}
-        self._snapshot, _ = self._with_rows(self._catch_up)
+        self._snapshot, concerns = self._with_rows(self._compare)
+        for concern in concerns:
+            warnings.warn(concern, RuntimeWarning, stacklevel=2)
         self._watchers = [Watcher(collection) for collection in self._collections]
         every_set = [rows for watcher in self._watchers for rows in watcher.rows]
         self._touched = dict(zip(self._names, every_set, strict=True))
@@ -154,12 +159,14 @@ class Publisher:
                     )
         return [name for own_names in names for name in own_names]
 
-    def _catch_up(self, ask: Ask, read: Read) -> None:
-        """Note the rows that changed between the newest version and now."""
+    def _compare(self, ask: Ask, read: Read) -> list[str]:
+        """Rows that differ already may be another writer's, so they are only warned of."""
         with self._directory.holding():
             chain = self._checked_chain()
-            self._unsaved = differing_rows(self._directory, chain, self._names, read)
+            differing = differing_rows(self._directory, chain, self._names, read)
         self._base_uid, self._last_uid = chain[0].uid, chain[-1].uid
+        counts = {name: len(ids) for name, ids in differing.items() if len(ids)}
+        return [_DIFFERING.format(chain[-1].version, self._model_dir, counts)] if counts else []
 
     def _checked_chain(self) -> list[Manifest]:
         chain = self._directory.chain(self._directory.newest().version)
@@ -195,7 +202,7 @@ class Publisher:
             if update:
                 version = publish_update(self._model_dir, update)
             self._base_uid, self._last_uid = chain[0].uid, self._directory.manifest(version).uid
-        self._unsaved, self._last_ids = {}, wanted
+        self._last_ids = wanted
         return version, concerns
 
     def _gather_ids(self, ask: Ask) -> tuple[dict[str, Ids], list[str]]:
@@ -204,9 +211,7 @@ class Publisher:
         for name in self._names:
             answers = ask(name, range(self._ranks.count))
             touched, changed = map(np.concatenate, zip(*answers, strict=True))
-            wanted[name] = np.unique(
-                np.concatenate([touched, changed, self._unsaved.get(name, _NO_IDS)])
-            )
+            wanted[name] = np.union1d(touched, changed)
             unread = changed[~np.isin(changed, touched)]
             if len(touched) and np.isin(unread, self._last_ids.get(name, _NO_IDS)).any():
                 drifting.append(name)

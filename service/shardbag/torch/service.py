@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any, Self
 
 from torch import nn
 
 from shardbag.client.sync_client import Client
 from shardbag.core.batch import JaggedBatch
+from shardbag.core.errors import NotFound
 from shardbag.core.model import Model
 from shardbag.core.pooled import Pooled
 from shardbag.torch.tracing import leave_graph
 
 # Inside a pass: the version that each model answered with first, by model id.
-_pass: ContextVar[dict[str, int] | None] = ContextVar("shardbag_pass", default=None)
+_pass: ContextVar[dict[str, Model] | None] = ContextVar("shardbag_pass", default=None)
+
+_MAX_KNOWN_VERSIONS = 4
 
 
 @contextmanager
@@ -49,9 +52,10 @@ class Service:
     """What the modules of one `attach` share: a client, and any pinned version."""
 
     def __init__(self, client: Client, version: int | None) -> None:
-        self._client, self._pinned = client, version
+        self._client = client
         self.first = client.model(version)
-        self.model = lru_cache(maxsize=4)(client.model)
+        self._pinned = None if version is None else self.first
+        self._known = [self.first]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -60,19 +64,44 @@ class Service:
         self, batch: JaggedBatch, tables: Sequence[str]
     ) -> Callable[[], tuple[Pooled, Model]]:
         """Send a lookup. The function that is returned waits for it, and describes its version."""
-        future = self._client._start_lookup(batch, tables=tables, version=self._wanted())
+        number = wanted.version if (wanted := self._wanted()) else None
+        unread = [self._client._start_lookup(batch, tables=tables, version=number)]
+
+        @cache
+        def reply() -> Pooled:
+            if unread:  # A call gives its outcome once, so a wait after a failed one asks again.
+                return unread.pop().result()
+            return self._client.lookup(batch, tables=tables, version=number)
 
         def wait() -> tuple[Pooled, Model]:
-            pooled = future.result()
+            pooled = reply()
             # It may have been sent before the pass had a version, and a swap came in between.
-            if (wanted := self._wanted()) not in (None, pooled.version):
-                pooled = self._client.lookup(batch, tables=tables, version=wanted)
+            if (wanted := self._wanted()) and not _is_from(pooled, wanted):
+                pooled = self._client.lookup(batch, tables=tables, version=wanted.version)
+            model = wanted or self._describe(pooled)
+            if not _is_from(pooled, model):
+                raise NotFound(
+                    f"version {model.version} of {model.name!r} was deleted while in use, and "
+                    "another has taken its number; attach again, with the dense layers that fit it"
+                )
             if (versions := _pass.get()) is not None:
-                versions.setdefault(self.first.id, pooled.version)
-            is_first = pooled.version == self.first.version
-            return pooled, self.first if is_first else self.model(pooled.version)
+                versions.setdefault(self.first.id, model)
+            return pooled, model
 
         return wait
 
-    def _wanted(self) -> int | None:
-        return (_pass.get() or {}).get(self.first.id) if self._pinned is None else self._pinned
+    def _wanted(self) -> Model | None:
+        return self._pinned or (_pass.get() or {}).get(self.first.id)
+
+    def _describe(self, pooled: Pooled) -> Model:
+        for model in self._known:
+            if _is_from(pooled, model):
+                return model
+        model = self._client.model(pooled.version)
+        self._known = [model, *self._known][:_MAX_KNOWN_VERSIONS]
+        return model
+
+
+def _is_from(pooled: Pooled, model: Model) -> bool:
+    """A deleted version leaves its number to the next. Only older routers send no uid."""
+    return pooled.version == model.version and pooled._version_uid in ("", model.version_uid)
