@@ -14,12 +14,12 @@ from benchmarks.model import CACHE, Model
 from benchmarks.processes import BenchmarkError, Server, launch, memory
 from benchmarks.rounds import Case, check, require_success
 from benchmarks.system import System, connect
-from shardbag.core.schema import row_bytes
-from shardbag.core.sizes import format_bytes, parse_bytes
+from shardbag.base.sizes import format_bytes, parse_bytes
 from shardbag.loadgen.driver import closed_loop
 from shardbag.loadgen.random_model import write_random_model
 from shardbag.loadgen.shapes import Shape
 from shardbag.loadgen.tally import Tally
+from shardbag.model.schema import row_bytes
 
 TABLES, DIM = 16, 128
 

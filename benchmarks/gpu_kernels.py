@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from shardbag.core.errors import Error
-from shardbag.core.schema import Dtype, row_bytes
-from shardbag.core.sizes import format_bytes
+from shardbag.base.errors import Error
+from shardbag.base.sizes import format_bytes
 from shardbag.loadgen.shapes import DLRM, Shape
+from shardbag.model.schema import Dtype, row_bytes
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels.choose import choose_device, load_kernel
 from shardbag_shards.kernels.interface import StoredPiece

@@ -16,7 +16,7 @@ import psutil
 import uvloop
 
 from benchmarks.processes import ROOT, BenchmarkError
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 
 # By default glibc hands large blocks back to the kernel and faults them in again, which can
 # triple the cost of a large message. These are the values that shardbag's servers choose for

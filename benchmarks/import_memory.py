@@ -19,15 +19,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from shardbag.core.plan import Piece
-from shardbag.core.sizes import format_bytes
+from shardbag.base.sizes import format_bytes
+from shardbag.model.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import pack_rows
 from shardbag.store.rows import map_pieces
 
 DIM = 128
 IMPORT = (
-    "import sys; from shardbag.cli.import_ import run_import; "
+    "import sys; from shardbag.cli.commands.import_ import run_import; "
     "run_import(sys.argv[1], sys.argv[2], None, 'sum', sys.argv[3])"
 )
 FORMS = {

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.processes import ROOT
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Pooling, Schema, Table
+from shardbag.base.errors import InvalidModel
 from shardbag.loadgen.random_model import write_random_model
 from shardbag.loadgen.shapes import DLRM, Shape
 from shardbag.loadgen.workload import Arrays, features_of, synthesize
+from shardbag.model.schema import Pooling, Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
+from shardbag.base.sizes import format_bytes
 from shardbag.cli.app import app
-from shardbag.core.sizes import format_bytes
 
 PAGE = Path(__file__).with_name("cli.md")
 

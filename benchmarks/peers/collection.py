@@ -9,7 +9,7 @@ from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedT
 from torchrec.quant.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from benchmarks.model import Model
-from shardbag.core.schema import SCALE_AND_BIAS_BYTES, Table
+from shardbag.model.schema import SCALE_AND_BIAS_BYTES, Table
 
 Forward = Callable[[KeyedJaggedTensor], torch.Tensor]
 

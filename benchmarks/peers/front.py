@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from benchmarks.processes import HOST, Server
 from benchmarks.system import TIMEOUT, Lookup
 from shardbag.loadgen.workload import Arrays
-from shardbag.wire.channels import BULK_TRANSFER, MAX_MESSAGE_BYTES, server_options
+from shardbag.transport.channels import BULK_TRANSFER, MAX_MESSAGE_BYTES, server_options
 
 
 def _message(name: str, *fields: str) -> Any:

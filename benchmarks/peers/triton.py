@@ -25,10 +25,10 @@ from benchmarks.model import Model
 from benchmarks.peers import front
 from benchmarks.processes import HOST, ROOT, START_TIMEOUT, BenchmarkError, Server
 from benchmarks.system import TIMEOUT, Lookup
-from shardbag.core.batch import JaggedBatch
-from shardbag.core.combine import combine
-from shardbag.core.request import Options, Request
 from shardbag.loadgen.workload import Arrays
+from shardbag.request.batch import JaggedBatch
+from shardbag.request.combine import combine
+from shardbag.request.request import Options, Request
 
 _VENV = ROOT / ".venv" / "triton"
 _NAME = "embeddings"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag import AsyncClient, JaggedBatch
-from shardbag.core.schema import Schema, Table
+from shardbag.model.schema import Schema, Table
 from shardbag.store.write import write_model
 
 _ROWS, _DIM = 10_000, 64

@@ -4,10 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardbag.client.async_client import AsyncClient
-    from shardbag.client.sync_client import Client
-    from shardbag.core.batch import JaggedBatch
-    from shardbag.core.errors import (
+    from shardbag.base.errors import (
         DeadlineExceeded,
         Error,
         InvalidModel,
@@ -17,9 +14,12 @@ if TYPE_CHECKING:
         Unauthenticated,
         Unavailable,
     )
-    from shardbag.core.pooled import Pooled
+    from shardbag.client.async_client import AsyncClient
+    from shardbag.client.sync_client import Client
+    from shardbag.request.batch import JaggedBatch
+    from shardbag.request.pooled import Pooled
     from shardbag.store.updates import publish_update
-    from shardbag.wire.security import Tls
+    from shardbag.transport.security import Tls
 
 __version__ = "0.1.0"
 
@@ -44,9 +44,9 @@ __all__ = [
 _MODULES = {
     "AsyncClient": "client.async_client",
     "Client": "client.sync_client",
-    "JaggedBatch": "core.batch",
-    "Pooled": "core.pooled",
-    "Tls": "wire.security",
+    "JaggedBatch": "request.batch",
+    "Pooled": "request.pooled",
+    "Tls": "transport.security",
     "publish_update": "store.updates",
 }
 
@@ -55,7 +55,7 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that a trainer that only publishes does not load gRPC."""
     if name not in __all__:
         raise AttributeError(f"module 'shardbag' has no attribute {name!r}")
-    module = import_module(f"shardbag.{_MODULES.get(name, 'core.errors')}")
+    module = import_module(f"shardbag.{_MODULES.get(name, 'base.errors')}")
     return globals().setdefault(name, getattr(module, name))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from shardbag.base.errors import DeadlineExceeded, InvalidModel, Unavailable
 from shardbag.client.sync_client import Client
-from shardbag.core.errors import DeadlineExceeded, InvalidModel, Unavailable
-from shardbag.core.schema import Sharding
+from shardbag.model.schema import Sharding
 from shardbag.process.children import keep_running
 from shardbag.store.directory import ModelDirectory
 from shardbag.torch.exporting import export

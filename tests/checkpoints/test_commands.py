@@ -12,12 +12,12 @@ import typer
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.sample import read_sample
-from shardbag.cli.import_ import import_command
-from shardbag.cli.inspect import inspect_command
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Schema
-from shardbag.core.traffic import with_traffic
+from shardbag.cli.commands.import_ import import_command
+from shardbag.cli.commands.inspect import inspect_command
+from shardbag.model.schema import Schema
+from shardbag.planner.traffic import with_traffic
 from shardbag.store.directory import ModelDirectory
 from tests.store.models import data_file, flip_bit, read_back, table, write
 
@@ -32,7 +32,7 @@ import signal, sys, time
 sys.modules["torch"] = None
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from rich.progress import Progress
-from shardbag.cli.import_ import run_import
+from shardbag.cli.commands.import_ import run_import
 if sys.argv[3:] == ["pause"]:
     Progress.update = lambda *_, **__: (print("paused", flush=True), time.sleep(600))
 run_import(sys.argv[1], sys.argv[2], None, "sum", None)

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import config_schema, load_config
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 
 SHAPE = "num_embeddings: 9, embedding_dim: 4"
 

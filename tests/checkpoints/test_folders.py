@@ -11,7 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from tests.checkpoints.models import run_import, seeded_rows
 from tests.checkpoints.test_commands import shardbag
 from tests.store.models import read_back

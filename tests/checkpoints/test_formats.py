@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.serialization import config as serialization_config
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.importer import import_checkpoint
-from shardbag.core.errors import InvalidModel
 from tests.store.models import flip_bit, read_back
 
 DATA = Path(__file__).parents[3] / "shared/data"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.importer import import_checkpoint
-from shardbag.core.errors import InvalidModel
 from tests.store.models import read_back
 
 RNG = np.random.default_rng(0)

@@ -11,9 +11,9 @@ from torchrec.quant.embedding_modules import (
     quant_prep_enable_quant_state_dict_split_scale_bias_for_types as split_scale_and_bias,
 )
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.draft import draft_config
-from shardbag.checkpoints.formats import read_checkpoint
-from shardbag.core.errors import InvalidModel
+from shardbag.checkpoints.formats.detect import read_checkpoint
 from tests.checkpoints.models import bags, run_import
 from tests.store.models import read_back
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from shardbag.base.errors import InvalidRequest
 from shardbag.checkpoints.sample import read_sample
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Schema, Table
-from shardbag.core.traffic import with_traffic
+from shardbag.model.schema import Schema, Table
+from shardbag.planner.traffic import with_traffic
 
 REQUEST = {"features": {"a": [[1, 2], []], "b": [[-(2**63)], [4]]}}
 KEYS, VALUES, LENGTHS = ["a", "b"], [1, 2, -(2**63), 4], [2, 0, 1, 1]

@@ -11,9 +11,9 @@ import sys
 import numpy as np
 import pytest
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.draft import draft_config
-from shardbag.checkpoints.formats import is_checkpoint, read_checkpoint
-from shardbag.core.errors import InvalidModel
+from shardbag.checkpoints.formats.detect import is_checkpoint, read_checkpoint
 from tests.checkpoints.models import POSITIONS, run_import, seeded_rows
 from tests.store.models import flip_bit, read_back
 from tests.support.cluster import ROOT, environment

@@ -11,7 +11,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from tests.checkpoints.models import run_import, seeded_rows
 from tests.checkpoints.test_commands import shardbag
 from tests.store.models import read_back

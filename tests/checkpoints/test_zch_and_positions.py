@@ -10,8 +10,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModule
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.plan import Piece
+from shardbag.base.errors import InvalidModel
+from shardbag.model.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.rows import map_pieces
 from tests.checkpoints.models import (

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from safetensors.numpy import save_file
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import COMMAND, environment
 from tests.support.forked import Forked
 from tests.support.models import Reference, counting_rows

@@ -8,14 +8,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import config_schema, load_config
-from shardbag.cli.plan import plan_command
-from shardbag.core.errors import InvalidModel
-from shardbag.core.plan import Piece
-from shardbag.core.planner import make_plan
-from shardbag.core.schema import Schema, Table
+from shardbag.cli.commands.plan import plan_command
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Schema, Table
+from shardbag.planner.plan_file import read_plan
+from shardbag.planner.planner import make_plan
 from shardbag.store.directory import ModelDirectory
-from shardbag.store.plan_file import read_plan
 
 DLRM = Path(__file__).parents[2] / "examples" / "dlrm.yaml"
 ITEMS = Schema((Table("item", 10, 4, ("item",), "sum"),))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from shardbag import Client, Unavailable
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.cli.conftest import ITEMS
 from tests.support.cluster import START_SECONDS, Process, free_port, router, shard, wait_until
 from tests.support.models import Reference

@@ -6,12 +6,12 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from shardbag import InvalidRequest, JaggedBatch
-from shardbag.core.combine import combine
-from shardbag.core.features import make_options, make_request
-from shardbag.core.jagged import first_outside, offsets_of
-from shardbag.core.request import Limits, Options
+from shardbag.base.jagged import first_outside, offsets_of
+from shardbag.messages.lookups import decode_request
+from shardbag.request.combine import combine
+from shardbag.request.features import make_options, make_request
+from shardbag.request.request import Limits, Options
 from shardbag.v1.embeddings_pb2 import LookupRequest
-from shardbag.wire.lookups import decode_request
 
 
 def request_of(features, weights=None, batch_size=None):

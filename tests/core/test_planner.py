@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.plan import MAX_PIECE_ROWS, Piece
-from shardbag.core.plan_report import describe_plan
-from shardbag.core.planner import make_plan
-from shardbag.core.schema import Schema, Table
-from shardbag.core.sizes import parse_bytes
+from shardbag.base.errors import InvalidModel
+from shardbag.base.sizes import parse_bytes
+from shardbag.model.plan import MAX_PIECE_ROWS, Piece
+from shardbag.model.schema import Schema, Table
+from shardbag.planner.planner import make_plan
+from shardbag.planner.report import describe_plan
 
 GIB = 2**30
 SHARDINGS = ["auto", "table_wise", "row_wise", "data_parallel"]

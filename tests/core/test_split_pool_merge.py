@@ -5,21 +5,21 @@ from itertools import groupby, pairwise
 import numpy as np
 import pytest
 
-from shardbag.core.features import make_request
-from shardbag.core.merge import merge
-from shardbag.core.model import Model
-from shardbag.core.plan import Piece, Plan
-from shardbag.core.planner import make_plan
-from shardbag.core.prepare import prepare
-from shardbag.core.request import Options
-from shardbag.core.route import Route
-from shardbag.core.schema import Schema, Table
-from shardbag.core.split import split
+from shardbag.messages.pools import decode_bags, decode_blocks, encode_pool_request
+from shardbag.model.model import Model
+from shardbag.model.plan import Piece, Plan
+from shardbag.model.schema import Schema, Table
+from shardbag.planner.planner import make_plan
+from shardbag.request.features import make_request
+from shardbag.request.request import Options
+from shardbag.routing.merge import merge
+from shardbag.routing.prepare import prepare
+from shardbag.routing.route import Route
+from shardbag.routing.split import split
 from shardbag.store.directory import ModelDirectory
 from shardbag.v1.shards_pb2 import PoolRequest
-from shardbag.wire.pools import decode_bags, decode_blocks, encode_pool_request
-from shardbag_shards import workers
-from shardbag_shards.loading import Hardware, load
+from shardbag_shards.server import workers
+from shardbag_shards.versions.loading import Hardware, load
 from tests.support.models import Reference
 from tests.support.pooling import pool_as_a_shard
 from tests.support.torchrec_reference import pool_with_torchrec

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from shardbag import JaggedBatch
-from shardbag.core.errors import InvalidModel, InvalidRequest
-from shardbag.core.plan_cost import expected_ids, expected_work
-from shardbag.core.plan_report import describe_plan
-from shardbag.core.planner import make_plan
-from shardbag.core.schema import Schema, Table
-from shardbag.core.traffic import with_traffic
+from shardbag.base.errors import InvalidModel, InvalidRequest
+from shardbag.model.cost import expected_ids, expected_work
+from shardbag.model.schema import Schema, Table
+from shardbag.planner.planner import make_plan
+from shardbag.planner.report import describe_plan
+from shardbag.planner.traffic import with_traffic
 
 
 def table(name, rows, dim=4, pooling="sum", **options):

@@ -2,7 +2,7 @@
 
 import trustme
 
-from shardbag.wire.security import Tls
+from shardbag.transport.security import Tls
 
 TOKEN = "open-sesame"
 VALUES = {

@@ -9,7 +9,7 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from shardbag.store.directory import ModelDirectory
 from tests.support.cluster import free_port, wait_until
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import Cluster, free_port, router
 from tests.support.models import Reference, counting_rows
 

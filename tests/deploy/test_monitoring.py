@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 
 import shardbag
 from deploy.dashboards.__main__ import files
-from shardbag.core.schema import Table
-from shardbag_shards.metrics import ShardMetrics
+from shardbag.model.schema import Table
+from shardbag_shards.server.metrics import ShardMetrics
 from tests.deploy import credentials
 from tests.deploy.credentials import TOKEN, Credentials
 from tests.deploy.local_pods import LocalPods

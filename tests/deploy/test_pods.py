@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardbag
-from shardbag.core.errors import Unauthenticated
+from shardbag.base.errors import Unauthenticated
 from tests.deploy import credentials
 from tests.deploy.credentials import TOKEN, Credentials
 from tests.deploy.local_pods import LocalPods

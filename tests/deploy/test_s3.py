@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import shardbag
-from shardbag.core.errors import InvalidModel
-from shardbag.core.plan import Piece
-from shardbag.core.schema import Schema
-from shardbag.store import bucket_files
-from shardbag.store.bucket_files import BucketDraft
+from shardbag.base.errors import InvalidModel
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Schema
+from shardbag.store.backends import bucket as bucket_files
+from shardbag.store.backends.bucket import BucketDraft
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.prune import prune

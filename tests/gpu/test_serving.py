@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from shardbag import Client, Unavailable
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import environment, router, run, serve, shard
 from tests.support.models import Reference, mixed_model
 

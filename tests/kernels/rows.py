@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardbag.core.bags import Bags
+from shardbag.routing.bags import Bags
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels.interface import Job, StoredPiece
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import gpu_kernels
 from benchmarks.gpu_kernels import Model, Result
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag.loadgen.shapes import Shape
 
 SHAPE = Shape(rows=(5000, 3), ids_per_bag=(3, 1), dim=8)

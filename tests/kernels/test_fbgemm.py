@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from shardbag_shards.kernels.host import view_rows
 from shardbag_shards.kernels.open import open_pooler
 from tests.kernels.rows import DTYPES, counting, job, store
@@ -44,7 +44,7 @@ def test_128_spare_bytes_cover_what_is_read_past_the_last_row():
     # In another process, since the failure is a crash. The page after the buffer is unreadable.
     script = """
 import ctypes, mmap, numpy as np
-from shardbag.core.schema import row_bytes
+from shardbag.model.schema import row_bytes
 from shardbag_shards.kernels.interface import StoredPiece
 from shardbag_shards.kernels.open import open_pooler
 

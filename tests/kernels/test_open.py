@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag_shards.kernels import choose
 from shardbag_shards.kernels.host import HostPooler, view_rows
 from shardbag_shards.kernels.interface import DeviceFault

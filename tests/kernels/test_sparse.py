@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from shardbag_shards import workers
 from shardbag_shards.kernels.open import open_pooler
-from shardbag_shards.validation import Validator
+from shardbag_shards.server import workers
+from shardbag_shards.server.validation import Validator
 from tests.kernels.backends import needs_fbgemm
 from tests.kernels.rows import counting, job, store
 from tests.support.pooling import pool_as_a_shard

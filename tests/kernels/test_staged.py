@@ -7,10 +7,10 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from shardbag.core.errors import InvalidModel, Overloaded
+from shardbag.base.errors import InvalidModel, Overloaded
 from shardbag_shards.kernels.choose import open_staged
+from shardbag_shards.kernels.gpu import StagedPooler
 from shardbag_shards.kernels.interface import DeviceFault, StoredPiece
-from shardbag_shards.kernels.staged import StagedPooler
 from shardbag_shards.kernels.triton import TritonKernel
 from shardbag_shards.kernels.upload import upload
 from tests.kernels.backends import require_gpu

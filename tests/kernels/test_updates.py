@@ -7,13 +7,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels import host
 from shardbag_shards.kernels.choose import open_staged
 from shardbag_shards.kernels.open import open_pooler
-from shardbag_shards.kernels.room import Room
-from shardbag_shards.overlay import Change, OutOfRoom, Overlay
+from shardbag_shards.kernels.spare_rows import Room
+from shardbag_shards.versions.overlay import Change, OutOfRoom, Overlay
 from tests.kernels.backends import BACKENDS, needs_fbgemm
 from tests.kernels.rows import DTYPES, Stored, counting, job, store
 

@@ -10,8 +10,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_modules import DistanceLFU_EvictionPolicy, MCHManagedCollisionModule
 
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Table
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Table
 from shardbag.store.write import write_model
 from tests.support.models import Reference
 from tests.support.torchrec_reference import make_ebc, make_kjt

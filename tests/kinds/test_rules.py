@@ -6,8 +6,8 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from shardbag import Client, InvalidRequest, JaggedBatch
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 from shardbag.store.write import write_model
 from tests.support.cluster import Cluster
 from tests.support.models import counting_rows

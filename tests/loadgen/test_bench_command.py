@@ -7,10 +7,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from shardbag.base.errors import InvalidRequest
 from shardbag.cli.app import app
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.write import write_model
 from tests.support.cluster import Cluster, serve

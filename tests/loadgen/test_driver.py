@@ -6,7 +6,7 @@ import time
 import pytest
 import uvloop
 
-from shardbag.core.errors import Overloaded, Unavailable
+from shardbag.base.errors import Overloaded, Unavailable
 from shardbag.loadgen.driver import closed_loop, open_loop
 from shardbag.loadgen.tally import Histogram, Tally
 

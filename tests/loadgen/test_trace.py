@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardbag.core.errors import InvalidRequest
+from shardbag.base.errors import InvalidRequest
 from shardbag.loadgen.trace import read_trace, replay
 from shardbag.loadgen.workload import Feature
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidRequest
 from shardbag.loadgen.shapes import CRITEO, DLRM
 from shardbag.loadgen.workload import Feature, features_of, synthesize
+from shardbag.model.schema import Schema, Table
 
 MIXED = Schema(
     (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import Cluster
 from tests.support.documented import code_blocks
 from tests.support.models import Reference, counting_rows

@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shardbag import Client
-from shardbag.wire.channels import ROUTER_STREAM
+from shardbag.transport.channels import ROUTER_STREAM
 from tests.support.cluster import router, shard, wait_until
 from tests.support.faults import frozen, lookup_call
 from tests.support.raw import raw_stream, unary_lookup

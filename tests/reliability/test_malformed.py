@@ -6,11 +6,11 @@ import grpc
 import numpy as np
 import pytest
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
+from shardbag.transport.channels import ROUTER_STREAM, SHARD_STREAM
 from shardbag.v1.embeddings_pb2 import LookupRequest
 from shardbag.v1.shards_pb2 import PoolRequest
 from shardbag.v1.stream_pb2 import CallFrame
-from shardbag.wire.channels import ROUTER_STREAM, SHARD_STREAM
 from tests.support.cluster import Cluster
 from tests.support.faults import lookup_call, pool_call
 from tests.support.models import Reference, counting_rows

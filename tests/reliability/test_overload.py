@@ -11,10 +11,10 @@ import pytest
 import uvloop
 
 from shardbag import AsyncClient, Client, DeadlineExceeded, Overloaded
-from shardbag.core.schema import Table
 from shardbag.fanout.batcher import MAX_IDS
+from shardbag.model.schema import Table
+from shardbag.transport.channels import ROUTER_STREAM, SHARD_STREAM
 from shardbag.v1.stream_pb2 import CallFrame
-from shardbag.wire.channels import ROUTER_STREAM, SHARD_STREAM
 from tests.support.cluster import Cluster, wait_until
 from tests.support.faults import frozen, lookup_call, one_id_bags, pool_call
 from tests.support.models import Reference, counting_rows

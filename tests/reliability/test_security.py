@@ -13,9 +13,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shardbag import Client, Error, Unavailable
-from shardbag.core.errors import Unauthenticated
+from shardbag.base.errors import Unauthenticated
+from shardbag.transport.security import Security, Tls
 from shardbag.v1.embeddings_pb2 import LookupResponse
-from shardbag.wire.security import Security, Tls
 from tests.support.cluster import router, shard, wait_until
 from tests.support.faults import lookup_call
 

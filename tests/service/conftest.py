@@ -1,7 +1,7 @@
 import pytest
 
 from shardbag import Client
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import Cluster
 from tests.support.models import Reference, counting_rows
 

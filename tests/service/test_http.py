@@ -7,8 +7,8 @@ import socket
 import httpx
 import pytest
 
-from shardbag.core.plan_report import describe_plan
-from shardbag.core.planner import make_plan
+from shardbag.planner.planner import make_plan
+from shardbag.planner.report import describe_plan
 from tests.support.cluster import Cluster, free_port, router, wait_until
 from tests.support.documented import DOCUMENTED, code_blocks
 

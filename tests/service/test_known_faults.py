@@ -10,7 +10,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from shardbag import AsyncClient, Client, InvalidRequest, JaggedBatch
-from shardbag.core.schema import Schema, Table
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
 from shardbag.v1.embeddings_pb2 import LookupRequest

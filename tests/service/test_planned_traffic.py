@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 from shardbag import Client, JaggedBatch
 from shardbag.checkpoints.sample import read_sample
 from shardbag.cli.app import app
-from shardbag.core.schema import Table
-from shardbag.core.traffic import with_traffic
+from shardbag.model.schema import Table
+from shardbag.planner.traffic import with_traffic
 from tests.support.cluster import ROOT, Cluster
 from tests.support.models import Reference
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardbag.core.plan import Piece
-from shardbag.core.schema import Schema, Table
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 from shardbag.store.rows import map_pieces

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from shardbag.store.directory import ModelDirectory
 from tests.store.models import column, set_row, write_zeros
 

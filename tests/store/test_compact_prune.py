@@ -8,12 +8,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from shardbag.base.errors import InvalidModel
 from shardbag.cli.main import main
-from shardbag.core.errors import InvalidModel
 from shardbag.store.activations import Records
+from shardbag.store.backends.local import LocalDraft, LocalFiles
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
-from shardbag.store.local_files import LocalDraft, LocalFiles
 from shardbag.store.prune import prune
 from shardbag.store.updates import publish_update
 from tests.store.models import (

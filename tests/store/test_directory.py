@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Schema
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Schema
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import pack_rows
 from shardbag.store.write import write_model

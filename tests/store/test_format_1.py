@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardbag.core.plan import Piece
-from shardbag.core.schema import Table
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Table
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.rows import map_pieces

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.plan import Piece
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.rows import map_pieces
 from shardbag.store.write import write_model

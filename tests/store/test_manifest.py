@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import checksum, decode_manifest, encode_manifest
 from tests.store.models import table, write

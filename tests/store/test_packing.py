@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import row_bytes
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import row_bytes
 from shardbag.store.packing import pack_rows, unpack_rows
 
 DTYPES = ["fp32", "fp16", "int8", "int4"]

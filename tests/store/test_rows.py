@@ -5,8 +5,8 @@ import psutil
 import pytest
 from safetensors import safe_open
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.plan import Piece
+from shardbag.base.errors import InvalidModel
+from shardbag.model.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import pack_rows
 from shardbag.store.rows import map_pieces

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema
+from shardbag.store.backends.local import LocalDraft
 from shardbag.store.directory import ModelDirectory
-from shardbag.store.local_files import LocalDraft
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag.store.rows import map_pieces
 from shardbag.store.updates import publish_update, read_update

@@ -2,7 +2,7 @@
 
 import re
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from tests.support.cluster import ROOT
 from tests.support.models import Reference, counting_rows
 

@@ -9,10 +9,10 @@ import numpy as np
 import psutil
 
 from shardbag import JaggedBatch
-from shardbag.core.features import make_options, make_request
+from shardbag.messages.lookups import encode_request
+from shardbag.request.features import make_options, make_request
 from shardbag.v1.shards_pb2 import PoolRequest
 from shardbag.v1.stream_pb2 import METHOD_LOOKUP, METHOD_POOL
-from shardbag.wire.lookups import encode_request
 from tests.support.cluster import environment, wait_until
 
 

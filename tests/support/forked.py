@@ -11,7 +11,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_roots, os.environ.get
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "shardbag_shards.kernels.fbgemm", "shardbag_shards.shard", "shardbag.cli.app"]
+    ["pytest", "shardbag_shards.kernels.fbgemm", "shardbag_shards.server.shard", "shardbag.cli.app"]
 )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardbag.core.schema import Schema, Table
+from shardbag.model.schema import Schema, Table
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag.store.write import write_model
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from shardbag_shards.workers import Workers
+from shardbag_shards.server.workers import Workers
 
 
 def pool_as_a_shard(pooler, work):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from shardbag import Client
-from shardbag.core.schema import Schema, Table
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.updates import publish_update
 from shardbag.store.write import write_model

@@ -28,7 +28,7 @@ from torchrec.modules.mc_modules import (
     MCHManagedCollisionModule,
 )
 
-from shardbag.core.plan import Piece
+from shardbag.model.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 from shardbag.store.rows import map_pieces

@@ -10,10 +10,10 @@ from torch import nn
 from typer.testing import CliRunner
 
 from shardbag import Client
+from shardbag.base.errors import NotFound
 from shardbag.checkpoints.importer import import_checkpoint
-from shardbag.cli.groups import with_groups
-from shardbag.cli.verify import verify_command
-from shardbag.core.errors import NotFound
+from shardbag.cli.commands.verify import verify_command
+from shardbag.cli.options.groups import with_groups
 from tests.checkpoints.models import RAW_IDS, bags, position_weighted, zch
 from tests.support.cluster import Cluster, run
 from tests.support.torchrec_reference import make_kjt

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from shardbag.core.bags import Bags
+from shardbag.routing.bags import Bags
 from shardbag.store.activations import VersionId
-from shardbag_shards import loading
 from shardbag_shards.kernels.choose import open_staged
-from shardbag_shards.loader import Loader
-from shardbag_shards.loading import Hardware, Planning
+from shardbag_shards.versions import loading
+from shardbag_shards.versions.loader import Loader
+from shardbag_shards.versions.loading import Hardware, Planning
 from tests.support.versions import FEATURES, History
 
 

@@ -2,13 +2,20 @@
 
 import pytest
 
-from shardbag.core.model import Model
-from shardbag.core.plan import Plan
-from shardbag.core.schema import Schema
-from shardbag.fanout.choice import best_view, later
-from shardbag.fanout.view import View
+from shardbag.cluster.choice import best_view, later
+from shardbag.cluster.served_version import View
+from shardbag.model.model import Model
+from shardbag.model.plan import Plan
+from shardbag.model.schema import Schema
 from shardbag.v1.model_pb2 import Activation
-from shardbag_shards.policy import MAX_SPARE_VERSIONS, Drop, Held, Load, Snapshot, next_action
+from shardbag_shards.versions.policy import (
+    MAX_SPARE_VERSIONS,
+    Drop,
+    Held,
+    Load,
+    Snapshot,
+    next_action,
+)
 
 
 def action(wanted, held, **known):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from shardbag import Client
-from shardbag.core.errors import NotFound
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import NotFound
+from shardbag.model.schema import Schema, Table
 from shardbag.store.write import write_model
 from tests.support.cluster import Cluster, router, shard, wait_until
 from tests.support.versions import QUICK, History, Traffic, held_by

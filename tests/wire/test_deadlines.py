@@ -6,9 +6,9 @@ import time
 import pytest
 import uvloop
 
-from shardbag.core.errors import DeadlineExceeded, Error
-from shardbag.core.request import Options, Request
+from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.fanout.batcher import Batcher
+from shardbag.request.request import Options, Request
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

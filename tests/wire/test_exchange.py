@@ -8,16 +8,16 @@ from contextlib import asynccontextmanager
 import pytest
 import uvloop
 
-from shardbag.core.errors import InvalidRequest, Overloaded
-from shardbag.fanout.exchange import RetryBudget, exchange
-from shardbag.fanout.peers import Peers, targets_of
+from shardbag.base.errors import InvalidRequest, Overloaded
+from shardbag.fanout.hedged_call import RetryBudget, exchange
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
+from shardbag.transport.channels import SHARD_STREAM
+from shardbag.transport.connection import Outgoing
+from shardbag.transport.outbox import Answer
+from shardbag.transport.peers import Peers, targets_of
+from shardbag.transport.security import Security
 from shardbag.v1.stream_pb2 import METHOD_POOL
-from shardbag.wire.channels import SHARD_STREAM
-from shardbag.wire.connection import Outgoing
-from shardbag.wire.outbox import Answer
-from shardbag.wire.security import Security
 
 
 async def until(condition):

@@ -5,12 +5,12 @@ import random
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from shardbag.core.errors import NotFound
-from shardbag.core.gate import Gate, Ticket
+from shardbag.base.errors import NotFound
+from shardbag.transport.admission import Gate, Ticket
+from shardbag.transport.frames import decode_reply_frame, with_field
+from shardbag.transport.outbox import FRAME_BYTES, Answer, Outbox
 from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.v1.stream_pb2 import ReplyFrame
-from shardbag.wire.frames import decode_reply_frame, with_field
-from shardbag.wire.outbox import FRAME_BYTES, Answer, Outbox
 
 
 def varint(number, width):

@@ -10,10 +10,10 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.settings import SettingCodes
 
-from shardbag.wire import http2
-from shardbag.wire.addresses import Address
-from shardbag.wire.grpc_stream import GrpcStream
-from shardbag.wire.security import Security
+from shardbag.transport.addresses import Address
+from shardbag.transport.security import Security
+from shardbag.transport.streams import http2
+from shardbag.transport.streams.builtin import GrpcStream
 
 GRPC_HEADERS = [(":status", "200"), ("content-type", "application/grpc")]
 

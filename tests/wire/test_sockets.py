@@ -13,9 +13,9 @@ import trustme
 import uvloop
 
 from shardbag import Error
-from shardbag.wire.addresses import Address
-from shardbag.wire.grpc_stream import GrpcStream
-from shardbag.wire.security import Security, Tls
+from shardbag.transport.addresses import Address
+from shardbag.transport.security import Security, Tls
+from shardbag.transport.streams.builtin import GrpcStream
 
 on_both_loops = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.documents import read_document
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Dtype, IdPolicy, Pooling, Schema, Sharding, Table
+from shardbag.model.schema import Dtype, IdPolicy, Pooling, Schema, Sharding, Table
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]

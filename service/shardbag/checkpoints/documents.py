@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from shardbag.core import strict_json
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import first_repeated
+from shardbag.base import strict_json
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import first_repeated
 
 # Far above any config, and low enough that a checkpoint given by mistake is not read.
 _MAX_BYTES = 16 * 2**20

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import yaml
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.matching import is_quantized, possible_tables, table_name, unusable
 from shardbag.checkpoints.positions import weights_around
 from shardbag.checkpoints.quantized import recorded_layouts
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.checkpoints.zch import map_prefix
-from shardbag.core.errors import InvalidModel
 
 _INTRODUCTION = """\
 # A draft config for `shardbag import --config`. No checkpoint records these, so take them from

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.checkpoints.config import load_config
-from shardbag.checkpoints.formats import open_checkpoint
+from shardbag.checkpoints.formats.detect import open_checkpoint
 from shardbag.checkpoints.matching import default_config, possible_tables, table_name
 from shardbag.checkpoints.sample import read_sample
 from shardbag.checkpoints.sources import find_sources
 from shardbag.checkpoints.tensors import Tensor
-from shardbag.core.schema import Dtype, Pooling, Schema, Table
-from shardbag.core.traffic import with_traffic
+from shardbag.model.schema import Dtype, Pooling, Schema, Table
+from shardbag.planner.traffic import with_traffic
 from shardbag.store.datafile import PackedRows
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.matching import owners
 from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, Tensor
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 
 # FeatureProcessedEmbeddingBagCollection's attribute, and that of its quantized form.
 _PROCESSORS = ("_feature_processors.", "feature_processor.")

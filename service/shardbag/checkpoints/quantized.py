@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import TableConfig
 from shardbag.checkpoints.matching import owners, table_name
 from shardbag.checkpoints.tensors import Packed, RowReader, Tensor
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import ROW_ALIGNMENT, SCALE_AND_BIAS_BYTES, Dtype, row_bytes
+from shardbag.model.schema import ROW_ALIGNMENT, SCALE_AND_BIAS_BYTES, Dtype, row_bytes
 from shardbag.store.packing import unpack_rows
 
 # By the numbers of FBGEMM's SparseType.

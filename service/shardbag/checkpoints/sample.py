@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from shardbag.core.batch import JaggedBatch
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.json_lookup import fields_of, request_from
-from shardbag.core.strict_json import RepeatedKey, without_repeats
+from shardbag.base.errors import InvalidRequest
+from shardbag.base.strict_json import RepeatedKey, without_repeats
+from shardbag.request.batch import JaggedBatch
+from shardbag.request.json_lookup import fields_of, request_from
 
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK", b"\x80"
 _ARRAYS = ("keys", "values", "lengths", "offsets")

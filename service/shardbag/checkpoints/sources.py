@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.matching import check_shape, find_tensor, is_quantized
 from shardbag.checkpoints.positions import read_weights, refuse_dropped_weights, weights_around
 from shardbag.checkpoints.quantized import dequantized
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.checkpoints.zch import map_prefix, read_id_map, refuse_stray_maps
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Dtype, Pooling, Table
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Dtype, Pooling, Table
 
 
 @dataclass(frozen=True)

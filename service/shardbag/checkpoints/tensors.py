@@ -12,8 +12,8 @@ from typing import IO, Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Dtype
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Dtype
 
 # The dtypes that a table may have, by torch's names, and how NumPy reads their bytes.
 FLOAT_LAYOUTS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.matching import owners, table_name
 from shardbag.checkpoints.tensors import Tensor
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
+from shardbag.model.id_map import IdMap
 
 _MODULES = "_managed_collision_collection._managed_collision_modules."
 _RAW_IDS, _ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"

@@ -1,1 +1,1 @@
-"""The `shardbag` command, one file for each subcommand."""
+"""The `shardbag` command."""

@@ -5,21 +5,21 @@ from typing import Annotated
 import typer
 
 import shardbag
-from shardbag.cli.activate import activate_command
-from shardbag.cli.bench import bench_command
-from shardbag.cli.compact import compact_command
-from shardbag.cli.demo import demo_command
-from shardbag.cli.groups import with_groups
-from shardbag.cli.import_ import import_command
-from shardbag.cli.inspect import inspect_command
-from shardbag.cli.lookup import lookup_command
-from shardbag.cli.plan import plan_command
-from shardbag.cli.prune import prune_command
-from shardbag.cli.router import router_command
-from shardbag.cli.serve import serve_command
-from shardbag.cli.shard import shard_command
-from shardbag.cli.status import status_command
-from shardbag.cli.verify import verify_command
+from shardbag.cli.commands.activate import activate_command
+from shardbag.cli.commands.bench import bench_command
+from shardbag.cli.commands.compact import compact_command
+from shardbag.cli.commands.demo import demo_command
+from shardbag.cli.commands.import_ import import_command
+from shardbag.cli.commands.inspect import inspect_command
+from shardbag.cli.commands.lookup import lookup_command
+from shardbag.cli.commands.plan import plan_command
+from shardbag.cli.commands.prune import prune_command
+from shardbag.cli.commands.router import router_command
+from shardbag.cli.commands.serve import serve_command
+from shardbag.cli.commands.shard import shard_command
+from shardbag.cli.commands.status import status_command
+from shardbag.cli.commands.verify import verify_command
+from shardbag.cli.options.groups import with_groups
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 
 
 def main() -> None:

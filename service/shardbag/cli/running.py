@@ -5,7 +5,7 @@ from typing import Any
 
 import uvloop
 
-from shardbag.cli.server_options import ServerOptions
+from shardbag.cli.options.server import ServerOptions
 from shardbag.process.allocator import keep_freed_memory
 from shardbag.process.logs import set_up_logs
 

@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any, Self, TypeVar
 
+from shardbag.base.errors import DeadlineExceeded, Error
+from shardbag.base.numbers import as_timeout
 from shardbag.client.session import Session
 from shardbag.client.throttle import Throttle
-from shardbag.core.errors import DeadlineExceeded, Error
-from shardbag.core.features import BagsByFeature, Features, make_options, make_request
-from shardbag.core.model import Model
-from shardbag.core.numbers import as_timeout
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import ReplyDtype, Request
-from shardbag.core.request_ids import as_request_id, new_request_id
-from shardbag.fanout.peers import targets_of
-from shardbag.wire.models import as_json
-from shardbag.wire.security import Security, Tls
+from shardbag.messages.models import as_json
+from shardbag.model.model import Model
+from shardbag.request.features import BagsByFeature, Features, make_options, make_request
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import ReplyDtype, Request
+from shardbag.request.request_ids import as_request_id, new_request_id
+from shardbag.transport.peers import targets_of
+from shardbag.transport.security import Security, Tls
 
 T = TypeVar("T")
 

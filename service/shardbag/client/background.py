@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
-from shardbag.core.errors import Error
-from shardbag.wire.forks import keep_forever
+from shardbag.base.errors import Error
+from shardbag.transport.streams.forks import keep_forever
 
 T = TypeVar("T")
 

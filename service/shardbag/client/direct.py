@@ -4,16 +4,16 @@ import asyncio
 from contextlib import suppress
 from dataclasses import fields
 
+from shardbag.base.errors import Error, Unavailable
 from shardbag.client.routed import Routers
-from shardbag.core.errors import Error, Unavailable
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import Limits, Request
-from shardbag.fanout.cluster import Cluster
+from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Fanout
-from shardbag.fanout.peers import Target
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Limits, Request
+from shardbag.transport.addresses import Address
+from shardbag.transport.peers import Target
+from shardbag.transport.security import Security
 from shardbag.v1 import embeddings_pb2 as pb
-from shardbag.wire.addresses import Address
-from shardbag.wire.security import Security
 
 _REFRESH_SECONDS = 0.5
 _ASK_SECONDS = 5.0

@@ -2,19 +2,19 @@
 
 import time
 
-from shardbag.core.errors import Unavailable
-from shardbag.core.model import Model
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import Request
-from shardbag.fanout.exchange import RetryBudget, exchange
-from shardbag.fanout.peers import Peers, Target
+from shardbag.base.errors import Unavailable
+from shardbag.fanout.hedged_call import RetryBudget, exchange
+from shardbag.messages.answers import decode_response
+from shardbag.messages.lookups import encode_request
+from shardbag.messages.models import decode_model
+from shardbag.model.model import Model
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Request
+from shardbag.transport.channels import ROUTER_STREAM
+from shardbag.transport.connection import ConnectionLost, Outgoing, Received
+from shardbag.transport.peers import Peers, Target
+from shardbag.transport.security import Security
 from shardbag.v1 import embeddings_pb2, model_pb2, stream_pb2
-from shardbag.wire.answers import decode_response
-from shardbag.wire.channels import ROUTER_STREAM
-from shardbag.wire.connection import ConnectionLost, Outgoing, Received
-from shardbag.wire.lookups import encode_request
-from shardbag.wire.models import decode_model
-from shardbag.wire.security import Security
 
 # Behind a load balancer, a new connection to the same address reaches another router.
 _RECONNECTS = 3

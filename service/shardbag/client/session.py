@@ -6,17 +6,17 @@ import time
 import weakref
 from contextlib import suppress
 
+from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
 from shardbag.client.throttle import Throttle
-from shardbag.core.errors import DeadlineExceeded, Error
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import Request
-from shardbag.core.variable import expand
 from shardbag.fanout.batcher import Batcher
-from shardbag.fanout.peers import Target
-from shardbag.wire.forks import keep_forever
-from shardbag.wire.security import Security
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Request
+from shardbag.request.variable import expand
+from shardbag.transport.peers import Target
+from shardbag.transport.security import Security
+from shardbag.transport.streams.forks import keep_forever
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from shardbag.client.async_client import DEFAULT_MAX_PENDING, AsyncClient
 from shardbag.client.background import BackgroundCall, background
-from shardbag.core.features import BagsByFeature, Features
-from shardbag.core.model import Model
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import ReplyDtype
-from shardbag.wire.security import Tls
+from shardbag.model.model import Model
+from shardbag.request.features import BagsByFeature, Features
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import ReplyDtype
+from shardbag.transport.security import Tls
 
 
 class Client:

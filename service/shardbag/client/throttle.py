@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from shardbag.core.errors import Overloaded
-from shardbag.core.gate import DEFAULT_MAX_BYTES, Gate
+from shardbag.base.errors import Overloaded
+from shardbag.transport.admission import DEFAULT_MAX_BYTES, Gate
 
 _SMALLEST_WINDOW = 16
 # The window widens for as long as answers take less than this part of the timeout.

@@ -1,1 +1,1 @@
-"""Replicas, batching, and sending a split request and gathering it."""
+"""Runs lookups on the shards: batching, the fan-out of one lookup, retries and hedging."""

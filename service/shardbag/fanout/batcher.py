@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from shardbag.core.combine import combine, separate
-from shardbag.core.errors import DeadlineExceeded, Error, NotFound, Overloaded, Unauthenticated
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import Request, Signature
-from shardbag.wire.connection import ConnectionLost
+from shardbag.base.errors import DeadlineExceeded, Error, NotFound, Overloaded, Unauthenticated
+from shardbag.request.combine import combine, separate
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Request, Signature
+from shardbag.transport.connection import ConnectionLost
 
 # The work budget of a batch. Past it, a message's fixed cost no longer matters.
 MAX_BAGS = 16_384

@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardbag.core.errors import DeadlineExceeded, NotFound, Unavailable
-from shardbag.core.merge import Block, merge, outputs_touched
-from shardbag.core.pooled import Pooled
-from shardbag.core.prepare import Prepared, prepare
-from shardbag.core.request import Limits, Request
-from shardbag.core.route import Route
-from shardbag.core.split import Work, split
-from shardbag.fanout.cluster import Cluster
-from shardbag.fanout.exchange import Exchange, RetryBudget
-from shardbag.fanout.view import View
+from shardbag.base.errors import DeadlineExceeded, NotFound, Unavailable
+from shardbag.cluster.cluster import Cluster
+from shardbag.cluster.served_version import View
+from shardbag.fanout.hedged_call import Exchange, RetryBudget
+from shardbag.messages.pools import decode_blocks, encode_pool_request
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Limits, Request
+from shardbag.routing.merge import Block, merge, outputs_touched
+from shardbag.routing.prepare import Prepared, prepare
+from shardbag.routing.route import Route
+from shardbag.routing.split import Work, split
+from shardbag.transport.connection import Outgoing
 from shardbag.v1.stream_pb2 import METHOD_POOL
-from shardbag.wire.connection import Outgoing
-from shardbag.wire.pools import decode_blocks, encode_pool_request
 
 T = TypeVar("T")
 

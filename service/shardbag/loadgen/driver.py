@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag.loadgen.tally import Tally
 
 R = TypeVar("R")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from shardbag.core.schema import Dtype, Schema, Table
+from shardbag.model.schema import Dtype, Schema, Table
 
 
 @dataclass(frozen=True)

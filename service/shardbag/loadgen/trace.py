@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.jagged import take_runs
+from shardbag.base.errors import InvalidRequest
+from shardbag.base.jagged import take_runs
 from shardbag.loadgen.workload import Arrays, Feature, Request, by_weighting
 
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Schema
+from shardbag.base.errors import InvalidRequest
+from shardbag.model.schema import Schema
 
 # Requests are made before the clock starts, and sent in a cycle. The pool is large enough that
 # its rows do not stay in a CPU cache, and small enough to make in a fraction of a second.

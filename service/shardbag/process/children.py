@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 
 if TYPE_CHECKING:
     from shardbag.process.server import Server

@@ -16,9 +16,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from shardbag.core.errors import Error, InvalidRequest, Unauthenticated, Unavailable
-from shardbag.wire.security import Security
-from shardbag.wire.status import message_of, status_of
+from shardbag.base.errors import Error, InvalidRequest, Unauthenticated, Unavailable
+from shardbag.transport.security import Security
+from shardbag.transport.status import message_of, status_of
 
 # `/` is a static page, whose own calls carry the token.
 _PROBES, _PAGE = ("/healthz", "/readyz"), "/"

@@ -3,8 +3,8 @@
 import os
 import socket
 
-from shardbag.core.errors import Error
-from shardbag.wire.addresses import Address
+from shardbag.base.errors import Error
+from shardbag.transport.addresses import Address
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -8,18 +8,18 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardbag.core.errors import Error, Unauthenticated, Unavailable
-from shardbag.core.gate import Ticket
+from shardbag.base.errors import Error, Unauthenticated, Unavailable
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
+from shardbag.transport.addresses import Address
+from shardbag.transport.admission import Ticket
+from shardbag.transport.channels import MAX_QUEUED_HEADER, server_options
+from shardbag.transport.frames import with_field
+from shardbag.transport.outbox import Answer
+from shardbag.transport.responder import Context, Handler, Incoming, Responder, deadline_after
+from shardbag.transport.security import Security
+from shardbag.transport.status import message_of, status_of
 from shardbag.v1.embeddings_pb2 import LookupResponse
-from shardbag.wire.addresses import Address
-from shardbag.wire.channels import MAX_QUEUED_HEADER, server_options
-from shardbag.wire.frames import with_field
-from shardbag.wire.outbox import Answer
-from shardbag.wire.responder import Context, Handler, Incoming, Responder, deadline_after
-from shardbag.wire.security import Security
-from shardbag.wire.status import message_of, status_of
 
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 
 # Its input ends when this process does, however that happens.
 _SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"

@@ -9,15 +9,15 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
 
-from shardbag.core.gate import Gate
 from shardbag.process.http import HttpServer, make_app
-from shardbag.process.ledger import Ledger
 from shardbag.process.ports import listen
+from shardbag.process.recorder import Ledger
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
-from shardbag.wire.addresses import Address
-from shardbag.wire.channels import SHARD_STREAM
-from shardbag.wire.responder import Handler
+from shardbag.transport.addresses import Address
+from shardbag.transport.admission import Gate
+from shardbag.transport.channels import SHARD_STREAM
+from shardbag.transport.responder import Handler
 
 log = logging.getLogger(__name__)
 

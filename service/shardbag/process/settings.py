@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from shardbag.core.gate import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
-from shardbag.wire.security import Security
+from shardbag.transport.admission import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from shardbag.transport.security import Security
 
 
 @dataclass(frozen=True)

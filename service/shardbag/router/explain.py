@@ -4,16 +4,16 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
-from shardbag.core.errors import InvalidRequest, Unavailable
-from shardbag.core.gate import Ticket
-from shardbag.core.json_lookup import check_finite
-from shardbag.core.plan import Piece
-from shardbag.core.pooled import Floats, Pooled
-from shardbag.core.raw_ids import SKIPPED, rows_of
-from shardbag.core.request import Request
-from shardbag.core.request_ids import new_request_id
-from shardbag.core.selection import Selected
+from shardbag.base.errors import InvalidRequest, Unavailable
+from shardbag.model.id_policy import SKIPPED, rows_of
+from shardbag.model.plan import Piece
+from shardbag.request.json_lookup import check_finite
+from shardbag.request.pooled import Floats, Pooled
+from shardbag.request.request import Request
+from shardbag.request.request_ids import new_request_id
 from shardbag.router.router import Router
+from shardbag.routing.selection import Selected
+from shardbag.transport.admission import Ticket
 
 MAX_BAGS_AND_IDS = 2048
 MAX_VALUES = 2**20

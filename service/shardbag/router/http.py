@@ -11,20 +11,20 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from shardbag.core.errors import Error, InvalidRequest
-from shardbag.core.gate import Ticket
-from shardbag.core.json_lookup import read_fields, request_from, write_answer
-from shardbag.core.model import Model
-from shardbag.core.numbers import as_timeout
-from shardbag.core.plan_report import describe_plan
-from shardbag.core.request import Request as Lookup
-from shardbag.core.request_ids import new_request_id
+from shardbag.base.errors import Error, InvalidRequest
+from shardbag.base.numbers import as_timeout
+from shardbag.messages.models import as_json, encode_model
+from shardbag.model.model import Model
+from shardbag.planner.report import describe_plan
 from shardbag.process.http import BodyTooLarge, EncodedBody, Json
+from shardbag.request.json_lookup import read_fields, request_from, write_answer
+from shardbag.request.request import Request as Lookup
+from shardbag.request.request_ids import new_request_id
 from shardbag.router.explain import explain
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
-from shardbag.wire.models import as_json, encode_model
-from shardbag.wire.responder import DEFAULT_TIMEOUT_SECONDS, deadline_after
+from shardbag.transport.admission import Ticket
+from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, deadline_after
 
 _DISCARD_SECONDS = 5
 

@@ -11,11 +11,11 @@ from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from shardbag.core.jagged import Integers
-from shardbag.core.request import Request
-from shardbag.fanout.cluster import Cluster
+from shardbag.base.jagged import Integers
+from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Observer
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
+from shardbag.request.request import Request
 
 _BAGS_BEFORE_COUNTING = 2**18
 

@@ -3,28 +3,28 @@
 import time
 from collections.abc import Callable
 
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.gate import Ticket
-from shardbag.core.model import Model
-from shardbag.core.pooled import Pooled
-from shardbag.core.request import Limits, Options, Request
-from shardbag.core.request_ids import new_request_id
-from shardbag.core.variable import expand
+from shardbag.base.errors import InvalidRequest
+from shardbag.cluster.cluster import Cluster
+from shardbag.cluster.report import describe_cluster
 from shardbag.fanout.batcher import Batcher, may_concern_only_some
-from shardbag.fanout.cluster import Cluster
 from shardbag.fanout.fanout import Fanout
-from shardbag.fanout.report import describe_cluster
+from shardbag.messages.answers import encode_response
+from shardbag.messages.lookups import decode_request
+from shardbag.messages.models import encode_model
+from shardbag.model.model import Model
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
+from shardbag.request.pooled import Pooled
+from shardbag.request.request import Limits, Options, Request
+from shardbag.request.request_ids import new_request_id
+from shardbag.request.variable import expand
 from shardbag.router.metrics import RouterMetrics
+from shardbag.transport.admission import Ticket
+from shardbag.transport.channels import ROUTER_STREAM
+from shardbag.transport.frames import parse
+from shardbag.transport.outbox import Answer
+from shardbag.transport.responder import Incoming
 from shardbag.v1 import embeddings_pb2, stream_pb2
-from shardbag.wire.answers import encode_response
-from shardbag.wire.channels import ROUTER_STREAM
-from shardbag.wire.frames import parse
-from shardbag.wire.lookups import decode_request
-from shardbag.wire.models import encode_model
-from shardbag.wire.outbox import Answer
-from shardbag.wire.responder import Incoming
 
 # As METHOD_LOOKUP, but a unary response has to carry its sequences' rows itself.
 _UNARY_LOOKUP = -1

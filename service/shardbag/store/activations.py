@@ -5,8 +5,8 @@ import uuid
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardbag.core.errors import InvalidModel
-from shardbag.store.files import Files
+from shardbag.base.errors import InvalidModel
+from shardbag.store.backends.interface import Files
 from shardbag.store.manifest import FORMAT, decode_signed, signed
 
 _FOLDER = "activations"

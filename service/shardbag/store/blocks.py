@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from shardbag.store.manifest import Manifest
 
 _THREADS = 8

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Table
 from shardbag.store.datafile import Tensor, Update, full_tensors, update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory
 from shardbag.store.manifest import Manifest

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 from shardbag.store.id_maps import check_id_maps
 from shardbag.store.manifest import ID_BYTES, SPARE_BYTES, DataFile, Extent
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema
 from shardbag.store.activations import Activation, Record, Records, VersionId
+from shardbag.store.backends.interface import open_files
 from shardbag.store.blocks import check_size
 from shardbag.store.datafile import DataFileWriter, PackedRows, Tensor, full_tensors
-from shardbag.store.files import open_files
 from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest, requirements
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 
 
 def check_id_maps(schema: Schema, id_maps: Mapping[str, IdMap]) -> None:

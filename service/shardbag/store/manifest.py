@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.model import UNDERSTOOD
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.model import UNDERSTOOD
+from shardbag.model.schema import Schema, Table
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import SCALE_AND_BIAS_BYTES, Dtype, Table, row_bytes
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import SCALE_AND_BIAS_BYTES, Dtype, Table, row_bytes
 
 _FLOATS = {"fp32": "<f4", "fp16": "<f2"}
 _TOP_CODE = {"int8": 255, "int4": 15}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 from shardbag.store.activations import Record
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest

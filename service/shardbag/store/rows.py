@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.plan import Piece
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.plan import Piece
 from shardbag.store.blocks import Block, blocks_of
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.id_maps import check_id_map

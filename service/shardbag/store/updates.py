@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel, InvalidRequest
-from shardbag.core.numbers import as_array, as_integers
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel, InvalidRequest
+from shardbag.base.numbers import as_array, as_integers
+from shardbag.model.schema import Schema, Table
 from shardbag.store.blocks import blocks_of, check_size
 from shardbag.store.datafile import Update, update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows

@@ -3,8 +3,8 @@
 from shardbag.torch.attaching import attach
 from shardbag.torch.exporting import export
 from shardbag.torch.publisher import Publisher
-from shardbag.torch.remote_torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
-from shardbag.torch.service import one_version
+from shardbag.torch.remote.service import one_version
+from shardbag.torch.remote.torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
 
 __all__ = [
     "Publisher",

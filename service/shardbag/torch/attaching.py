@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from shardbag.base.errors import InvalidModel
 from shardbag.client.sync_client import Client
-from shardbag.core.errors import InvalidModel
 from shardbag.torch.collection import Collection, is_sharded, label, lineage
 from shardbag.torch.finding import find_modules, match_names, name_tables
 from shardbag.torch.probe import check_lookup, dropped_hooks
-from shardbag.torch.remote import Remote
-from shardbag.torch.remote_plain import RemoteEmbedding, RemoteEmbeddingBag
-from shardbag.torch.remote_torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
-from shardbag.torch.service import Service, make_one_pass
+from shardbag.torch.remote.module import Remote
+from shardbag.torch.remote.plain import RemoteEmbedding, RemoteEmbeddingBag
+from shardbag.torch.remote.service import Service, make_one_pass
+from shardbag.torch.remote.torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
 
 
 def attach(

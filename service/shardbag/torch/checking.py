@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Schema, Table
 
 
 def check_table(own: Table, name: str, schema: Schema, where: str, *, is_plain: bool) -> Table:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardbag.core.schema import Table
+from shardbag.model.schema import Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Table, first_repeated
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Table, first_repeated
 from shardbag.torch.overrides import check_methods, check_weight
 
 

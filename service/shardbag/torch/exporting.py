@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.id_map import IdMap
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.id_map import IdMap
+from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
 from shardbag.torch.collection import Collection, label

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Schema, Table
 from shardbag.torch.collection import Collection, describe, lineage
-from shardbag.torch.remote import Remote
+from shardbag.torch.remote.module import Remote
 
 # Wrappers add nothing to a path, so that a table has one name in training and in serving.
 _WRAPPERS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardbag.core.errors import InvalidModel
+from shardbag.base.errors import InvalidModel
 
 # What a call goes through, in torch's modules, TorchRec's ZCH modules and its sharded ones.
 _LOOKUP_METHODS = (

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Schema, Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Schema, Table
 from shardbag.torch.collection import Collection, is_sharded, label, refusing
 from shardbag.torch.overrides import name_of, user_hooks
 from shardbag.torch.rows import Ids

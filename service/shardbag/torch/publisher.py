@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from torch import nn
 
-from shardbag.core.errors import Error, InvalidModel
-from shardbag.core.schema import Table
+from shardbag.base.errors import Error, InvalidModel
+from shardbag.model.schema import Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges

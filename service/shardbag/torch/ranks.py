@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag.torch.collection import is_sharded, lineage
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardbag.core.errors import InvalidModel
-from shardbag.core.schema import Table
+from shardbag.base.errors import InvalidModel
+from shardbag.model.schema import Table
 from shardbag.torch.ranks import Ask
 
 Ids = NDArray[np.int64]

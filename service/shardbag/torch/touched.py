@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from shardbag.torch.collection import Collection
-from shardbag.torch.keyed import as_kjt
-from shardbag.torch.remote import to_numpy
+from shardbag.torch.remote.keyed import as_kjt
+from shardbag.torch.remote.module import to_numpy
+from shardbag.torch.remote.tracing import tracer_of
 from shardbag.torch.rows import Ids
-from shardbag.torch.tracing import tracer_of
 
 _FEWEST_TO_MERGE = 2**16
 # What an array costs beside its ids, counted in ids.

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.base.errors import Error, Unavailable
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.matching import table_name
 from shardbag.checkpoints.sources import Source, find_sources
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.client.sync_client import Client
-from shardbag.core.batch import JaggedBatch
-from shardbag.core.errors import Error, Unavailable
-from shardbag.core.model import Model
-from shardbag.core.schema import Dtype, Pooling, Table
+from shardbag.model.model import Model
+from shardbag.model.schema import Dtype, Pooling, Table
+from shardbag.request.batch import JaggedBatch
 from shardbag.verify.probes import Bags, in_calls, probe_bags, request_bags
 from shardbag.verify.reference import Reference
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.checkpoints.sources import Source
-from shardbag.core.batch import JaggedBatch
-from shardbag.core.id_map import IdMap
-from shardbag.core.plan import Piece
-from shardbag.core.schema import Table
+from shardbag.model.id_map import IdMap
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Table
+from shardbag.request.batch import JaggedBatch
 
 Ids = NDArray[np.int64]
 _INT64 = np.iinfo(np.int64)

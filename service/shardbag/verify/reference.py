@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.sources import Source
-from shardbag.core.errors import InvalidModel
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag.verify.probes import Bags, Ids
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardbag.core.errors import Error, Overloaded
+from shardbag.base.errors import Error, Overloaded
+from shardbag_shards.kernels.gpu import StagedPooler, gpu_errors
 from shardbag_shards.kernels.host import HostPooler, view_rows
 from shardbag_shards.kernels.interface import (
     DeviceChoice,
@@ -20,9 +21,8 @@ from shardbag_shards.kernels.interface import (
 )
 from shardbag_shards.kernels.kernel import Kernel
 from shardbag_shards.kernels.remap import with_room
-from shardbag_shards.kernels.room import Room
 from shardbag_shards.kernels.self_check import self_check
-from shardbag_shards.kernels.staged import StagedPooler, gpu_errors
+from shardbag_shards.kernels.spare_rows import Room
 from shardbag_shards.kernels.upload import upload
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ import fbgemm_gpu
 import torch
 from torch import Tensor
 
-from shardbag.core.errors import Error, InvalidModel
-from shardbag.core.schema import ROW_ALIGNMENT, Dtype
+from shardbag.base.errors import Error, InvalidModel
+from shardbag.model.schema import ROW_ALIGNMENT, Dtype
 from shardbag_shards.kernels.interface import StoredPiece
 from shardbag_shards.kernels.kernel import PoolBags
 

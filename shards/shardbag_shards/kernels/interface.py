@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.bags import Bags
-from shardbag.core.errors import Error, InvalidModel
-from shardbag.core.plan import MAX_PIECE_ROWS
-from shardbag.core.schema import Dtype, row_bytes
+from shardbag.base.errors import Error, InvalidModel
+from shardbag.model.plan import MAX_PIECE_ROWS
+from shardbag.model.schema import Dtype, row_bytes
+from shardbag.routing.bags import Bags
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 KernelChoice = Literal["auto", "fbgemm", "triton"]

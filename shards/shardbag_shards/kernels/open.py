@@ -7,14 +7,14 @@ from importlib.util import find_spec
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
 from shardbag_shards.kernels.interface import (
     DeviceChoice,
     KernelChoice,
     StoredPiece,
     WritablePooler,
 )
-from shardbag_shards.kernels.room import Room
+from shardbag_shards.kernels.spare_rows import Room
 
 _FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.sizes import format_bytes
+from shardbag.base.sizes import format_bytes
 from shardbag_shards.kernels.interface import DoesNotFit, StoredPiece
 
 _PAGE = mmap.PAGESIZE

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.core.bags import Bags
-from shardbag.core.errors import Error
+from shardbag.base.errors import Error
+from shardbag.routing.bags import Bags
 from shardbag.store.packing import unpack_rows
 from shardbag_shards.kernels.interface import Job, StoredPiece, WritablePooler
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from triton.runtime.jit import JITFunction
 
-from shardbag.core.errors import InvalidRequest
-from shardbag.core.schema import Dtype, row_bytes
+from shardbag.base.errors import InvalidRequest
+from shardbag.model.schema import Dtype, row_bytes
 from shardbag_shards.kernels.interface import StoredPiece
 from shardbag_shards.kernels.kernel import PoolBags
 from shardbag_shards.kernels.triton_program import CHUNK_BYTES, LANES, sum_bags

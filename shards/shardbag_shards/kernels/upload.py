@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardbag.core.sizes import format_bytes
+from shardbag.base.sizes import format_bytes
 from shardbag_shards.kernels.interface import DoesNotFit, StoredPiece
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""One reader for each checkpoint format. `detect.py` picks among them."""

@@ -1,0 +1,140 @@
+"""Tells a checkpoint's format by its content, and picks the reader."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from shardbag.base.errors import InvalidModel
+from shardbag.checkpoints.formats import folders
+from shardbag.checkpoints.formats.distributed import read_distributed
+from shardbag.checkpoints.formats.parts import Index, Part, join_indexed, join_parts, read_index
+from shardbag.checkpoints.formats.per_rank import join_ranks
+from shardbag.checkpoints.formats.safetensors_file import is_safetensors, read_safetensors
+from shardbag.checkpoints.formats.torch_archive import is_from_torch
+from shardbag.checkpoints.formats.torch_file import read_torch
+from shardbag.checkpoints.tensors import Checkpoint, Tensor
+from shardbag.checkpoints.weight_forms import mark_computed_weights
+from shardbag.store.directory import MANIFEST, ModelDirectory
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a path that may also be a model directory is meant as a checkpoint."""
+    directory = ModelDirectory(path)
+    if not directory.files.exists() or not path.is_dir():
+        return path.exists()
+    if directory.versions() or directory.files.exists(MANIFEST):
+        return False
+    return any(folders.checkpoint_files(path)) or any(folders.checkpoint_folders(path))
+
+
+def open_checkpoint(path: Path, *, trust_pickle: bool = False) -> Checkpoint:
+    try:
+        tensors, notes = (_read_folder if path.is_dir() else _read_file)(path, trust_pickle)
+    except OSError as error:
+        raise InvalidModel(
+            f"cannot read the checkpoint {error.filename or path}: {error.strerror or error}"
+        ) from error
+    return Checkpoint(mark_computed_weights(tensors), notes)
+
+
+def read_checkpoint(path: Path, *, trust_pickle: bool = False) -> list[Tensor]:
+    """Every tensor in the checkpoint, in the order in which it was saved."""
+    return open_checkpoint(path, trust_pickle=trust_pickle).tensors
+
+
+def _read_folder(folder: Path, trust_pickle: bool) -> Checkpoint:
+    is_imported = (folder / MANIFEST).exists() or ModelDirectory(folder).versions()
+    if is_imported and not any(map(folders.is_distributed, folder.iterdir())):
+        raise InvalidModel(f"{folder} holds an imported model, not a checkpoint")
+    chosen, listed = folders.choose_files(folder), []
+    if folders.is_distributed(chosen[0]):
+        checkpoint = Checkpoint(read_distributed(folder), [])
+    elif folders.is_index(chosen[0]):
+        index = read_index(chosen[0])
+        checkpoint, listed = _read_indexed(index, trust_pickle), index.files
+    else:
+        checkpoint = _read_together(chosen, trust_pickle)
+    if left := folders.left_in(folder, {*chosen, *listed}):
+        checkpoint.notes.append(f"read {folders.listing(chosen)}, and left {folders.listing(left)}")
+    return checkpoint
+
+
+def _read_together(files: list[Path], trust_pickle: bool) -> Checkpoint:
+    """Files without an index, which must show by name or content that they are one checkpoint."""
+    if len(files) == 1 and not folders.is_named_as_part(files[0]):
+        return _alone(_read_part(files[0], trust_pickle))
+    if folders.are_numbered_parts(files):
+        return join_parts([_read_part(file, trust_pickle) for file in files])
+    if all(map(is_safetensors, files)) and not any(map(folders.is_named_as_part, files)):
+        parts = list(map(read_safetensors, files))
+        if all(part.offsets for part in parts):
+            return join_parts(parts)
+    ranks = []
+    for file in files:
+        saved = read_torch(file, trust_pickle) if is_from_torch(file) else None
+        if saved is None or not saved.sharded:
+            raise InvalidModel(
+                f"{file.parent} holds {len(files)} checkpoint files, and {file.name} is not one "
+                f"rank's part of a sharded model with the others ({folders.listing(files)}); "
+                "name one file, or a folder with only one checkpoint's files"
+            )
+        ranks.append(saved)
+    return Checkpoint(join_ranks(ranks), [])
+
+
+def _read_file(path: Path, trust_pickle: bool) -> Checkpoint:
+    if folders.is_index(path):
+        return _read_indexed(read_index(path), trust_pickle)
+    if folders.is_distributed(path):
+        raise InvalidModel(f"{path} is one file of a distributed checkpoint; give its folder")
+    part, index = _read_part(path, trust_pickle), folders.index_of(path)
+    if index and len(index.files) > 1:
+        raise InvalidModel(
+            f"{path} is one of a checkpoint's {len(index.files)} files; give {index.path}"
+        )
+    if folders.is_named_as_part(path) or _holds_blocks(part):
+        raise InvalidModel(
+            f"{path} is only one part of a checkpoint; give the folder {path.absolute().parent}, "
+            "with all the parts in it"
+        )
+    return join_indexed(index, [part]) if index and part.offsets else _alone(part)
+
+
+def _alone(part: Part) -> Checkpoint:
+    checkpoint = join_parts([part])
+    if others := folders.other_ranks(part.path):
+        checkpoint.notes.append(
+            f"left what other ranks saved ({folders.listing(others)}); if the tables were cut "
+            "among the ranks, these are only one rank's parts of them"
+        )
+    return checkpoint
+
+
+def _holds_blocks(part: Part) -> bool:
+    """The first rank's blocks start at 0, so only the files beside it show that they are blocks."""
+    if not part.offsets:
+        return False
+    parts = [part]
+    for path in part.path.parent.glob("*.safetensors"):
+        with suppress(InvalidModel, OSError):
+            parts += [read_safetensors(path)] if path.is_file() else []
+    return any(any(each.offsets.get(name, ())) for each in parts for name in part.offsets)
+
+
+def _read_indexed(index: Index, trust_pickle: bool) -> Checkpoint:
+    return join_indexed(index, [_read_part(file, trust_pickle) for file in index.files])
+
+
+def _read_part(path: Path, trust_pickle: bool) -> Part:
+    if path.exists() and not path.is_file():
+        raise InvalidModel(f"{path} is not a regular file; a checkpoint cannot come from a pipe")
+    if is_from_torch(path):
+        return Part(path, join_ranks([read_torch(path, trust_pickle)]))
+    if is_safetensors(path):
+        return read_safetensors(path)
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise InvalidModel(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidModel(f"{path} is a Git LFS pointer; fetch the checkpoint with `git lfs pull`")
+    raise InvalidModel(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it")

@@ -1,0 +1,203 @@
+"""`shardbag bench`: load a running service, or write a random model for one to serve."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from shardbag.base.errors import InvalidRequest, Unavailable
+from shardbag.base.sizes import format_bytes
+from shardbag.cli.options.client import Connection
+from shardbag.loadgen.shapes import SHAPES, Shape
+from shardbag.model.schema import Dtype, Schema
+
+if TYPE_CHECKING:
+    from shardbag.loadgen.tally import Tally
+
+_WORKLOAD, _LOAD, _MODEL = "Workload", "Load", "Writing a model"
+_DAY = 86_400
+
+
+def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+def bench_command(
+    connection: Connection,
+    address: Annotated[
+        str | None, typer.Argument(metavar="ADDRESS", help="A router's gRPC address, as HOST:PORT.")
+    ] = None,
+    batch_size: Annotated[int, _option(_WORKLOAD, "Samples in a request.", min=1)] = 32,
+    shape: Annotated[
+        Literal["dlrm", "criteo"] | None,
+        _option(_WORKLOAD, "Use this model's ids per bag and, when writing one, its tables."),
+    ] = None,
+    ids_per_bag: Annotated[
+        str | None,
+        _option(
+            _WORKLOAD,
+            "The pooling factor: one number, or one for each feature, as 3,2,1. "
+            "By default, the model's own hints.",
+        ),
+    ] = None,
+    alpha: Annotated[
+        float,
+        _option(
+            _WORKLOAD, "0: one bag repeated. Up to 0.5: ids in order. Up to 1: uniform. More: Zipf."
+        ),
+    ] = 1.0,
+    trace: Annotated[
+        Path | None,
+        _option(
+            _WORKLOAD,
+            "Replay a torch.save file: (indices, offsets, lengths), or indices with --offsets.",
+            "--trace",
+            "--indices",
+        ),
+    ] = None,
+    offsets: Annotated[Path | None, _option(_WORKLOAD, "The trace's offsets.")] = None,
+    weights: Annotated[Path | None, _option(_WORKLOAD, "The trace's weights.")] = None,
+    seed: Annotated[int, _option(_WORKLOAD, "For ids, weights, arrivals and rows.", min=0)] = 0,
+    callers: Annotated[
+        int | None,
+        _option(_LOAD, "Closed loop: concurrent callers, 4 by default.", min=1, max=100_000),
+    ] = None,
+    rate: Annotated[
+        float | None, _option(_LOAD, "Open loop: Poisson arrivals, in requests a second.")
+    ] = None,
+    max_in_flight: Annotated[
+        int, _option(_LOAD, "Open loop: arrivals past this many are not sent.", min=1)
+    ] = 10_000,
+    seconds: Annotated[float, _option(_LOAD, "How long to measure.")] = 10.0,
+    warmup: Annotated[float, _option(_LOAD, "Seconds of load before measuring.")] = 1.0,
+    timeout: Annotated[float, _option(_LOAD, "Seconds that a request may take.")] = 5.0,
+    direct: Annotated[bool, _option(_LOAD, "Call the shards, not the router.", "--direct")] = False,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(
+            help="Of replies: fp32 (default) or fp16. Of a model's rows: int8 by default."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    write_model: Annotated[
+        Path | None, _option(_MODEL, "Write a random model to this directory, and send no load.")
+    ] = None,
+    tables: Annotated[int | None, _option(_MODEL, "Number of tables.", min=1, max=65_536)] = None,
+    rows: Annotated[int | None, _option(_MODEL, "Rows in each table.", min=1)] = None,
+    dim: Annotated[
+        int | None, _option(_MODEL, "Row length: the shape's, or 128.", min=1, max=65_536)
+    ] = None,
+    max_rows: Annotated[int | None, _option(_MODEL, "Cap on each table's rows.", min=1)] = None,
+    weighted: Annotated[bool, _option(_MODEL, "Make every table weighted.", "--weighted")] = False,
+) -> None:
+    """Measure a service's throughput and latency, or write a random model to serve."""
+    _not_both(shape=shape, ids_per_bag=ids_per_bag)
+    factors = SHAPES[shape].ids_per_bag if shape else _parse_factors(ids_per_bag)
+    if write_model is not None and address is None:
+        _not_both(write_model=write_model, trace=trace)
+        _not_both(shape=shape, tables=tables)
+        _not_both(shape=shape, rows=rows)
+        base = SHAPES[shape] if shape else _even_shape(tables, rows, factors)
+        sized = Shape(base.rows, base.ids_per_bag, dim or base.dim)
+        sized = sized.capped(max_rows) if max_rows else sized
+        _write(write_model, sized.schema(dtype or "int8", weighted), seed, as_json)
+        return
+    if address is None or write_model is not None:
+        raise InvalidRequest("give either a router's ADDRESS to load, or --write-model DIR")
+
+    _needs("--write-model", tables=tables, rows=rows, dim=dim, max_rows=max_rows, weighted=weighted)
+    if trace is None:
+        _needs("--trace", offsets=offsets, weights=weights)
+    _not_both(trace=trace, shape=shape)
+    _not_both(trace=trace, ids_per_bag=ids_per_bag)
+    _not_both(callers=callers, rate=rate)
+    _check_range("--seconds", seconds, 0.001, _DAY)
+    _check_range("--warmup", warmup, 0, _DAY)
+    _check_range("--timeout", timeout, 0.001, _DAY)
+    if rate is not None:
+        _check_range("--rate", rate, 0.001, 1e9)
+    if dtype not in (None, "fp32", "fp16"):
+        raise InvalidRequest(f"replies are fp32 or fp16, not {dtype}")
+
+    import uvloop
+
+    from shardbag import AsyncClient
+    from shardbag.loadgen.run import Pace, describe, run, summarize
+    from shardbag.loadgen.trace import read_trace, replay
+    from shardbag.loadgen.workload import features_of, synthesize
+
+    recorded = None if trace is None else read_trace(trace, offsets, weights)
+    pace = Pace(callers or 4, rate, max_in_flight, seconds, warmup, timeout, seed)
+
+    def progress(second: int, tally: "Tally") -> None:
+        counts = f"{tally.answered:,} answered, {tally.errors.total():,} errors"
+        typer.echo(f"{second}/{seconds:g} s: {counts}", err=True)
+
+    async def measure() -> "Tally":
+        async with AsyncClient(
+            address,
+            timeout=timeout,
+            direct=direct,
+            dtype="fp16" if dtype == "fp16" else "fp32",
+            **connection.client_options(),
+        ) as client:
+            features = features_of(Schema(tuple((await client.model()).tables)), factors)
+            if recorded is None:
+                requests = synthesize(features, batch_size, alpha, seed)
+            else:
+                requests = replay(recorded, features, batch_size)
+            return await run(client, requests, pace, progress)
+
+    summary = summarize(uvloop.run(measure()), pace, batch_size)
+    typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(describe(summary)))
+    if summary["errors"] and not summary["answered"]:
+        raise Unavailable("no request was answered")
+
+
+def _write(directory: Path, schema: Schema, seed: int, as_json: bool) -> None:
+    from shardbag.loadgen.random_model import write_random_model
+
+    nbytes = sum(table.nbytes for table in schema.tables)
+    typer.echo(f"Writing {len(schema.tables)} tables, {format_bytes(nbytes)}", err=True)
+    version = write_random_model(directory, schema, seed)
+    written = {"version": version, "tables": len(schema.tables), "bytes": nbytes}
+    typer.echo(json.dumps(written) if as_json else f"Wrote version {version} of {directory}")
+
+
+def _even_shape(tables: int | None, rows: int | None, factors: Sequence[int]) -> Shape:
+    if tables is None or rows is None:
+        raise InvalidRequest("--write-model needs --shape, or both --tables and --rows")
+    if len(factors) not in (0, 1, tables):
+        raise InvalidRequest(f"--ids-per-bag has {len(factors)} numbers for {tables} tables")
+    each = tuple(factors) if len(factors) == tables else tuple(factors or [1]) * tables
+    return Shape((rows,) * tables, each, dim=128)
+
+
+def _parse_factors(text: str | None) -> tuple[int, ...]:
+    parts = [] if text is None else [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 10 for part in parts):
+        raise InvalidRequest(f"--ids-per-bag takes counts, like 20 or 3,2,1, not {text!r}")
+    return tuple(map(int, parts))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _not_both(**options: object) -> None:
+    if all(value is not None for value in options.values()):
+        raise InvalidRequest(f"give {' or '.join(map(_flag, options))}, not both")
+
+
+def _needs(flag: str, **options: object) -> None:
+    for name, value in options.items():
+        if value:
+            raise InvalidRequest(f"{_flag(name)} only applies with {flag}")
+
+
+def _check_range(flag: str, value: float, low: float, high: float) -> None:
+    if math.isnan(value) or not low <= value <= high:
+        raise InvalidRequest(f"{flag} must be from {low:g} to {high:g}, not {value:g}")

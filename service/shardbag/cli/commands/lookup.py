@@ -1,0 +1,37 @@
+"""`shardbag lookup`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardbag.base.errors import Error
+from shardbag.cli.options.client import Address, Connection
+from shardbag.client.sync_client import Client
+from shardbag.request.json_lookup import read_fields, write_answer
+
+
+def lookup_command(
+    connection: Connection,
+    address: Address,
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="A JSON request, as for HTTP; - is standard input."),
+    ],
+    direct: Annotated[bool, typer.Option("--direct", help="Call the shards themselves.")] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 10.0,
+    request_id: Annotated[
+        str | None, typer.Option(help="The name of this lookup in the servers' logs.")
+    ] = None,
+) -> None:
+    """Send one lookup, and print the answer as JSON."""
+    try:
+        text = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {file}: {error.strerror}") from None
+    fields = read_fields(text)
+    settings = connection.client_options() | {"model": fields.pop("model", None)}
+    with Client(address, timeout, direct=direct, **settings) as client:
+        pooled = client.lookup(**fields, request_id=request_id)
+    sys.stdout.writelines(write_answer(pooled, fields.get("allow_partial", False)))

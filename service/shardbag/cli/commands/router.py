@@ -1,0 +1,48 @@
+"""`shardbag router`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from shardbag.cli.options.client import option
+from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
+from shardbag.cli.running import run_server
+from shardbag.process.settings import Settings
+from shardbag.request.request import Limits
+from shardbag.transport.peers import targets_of
+
+if TYPE_CHECKING:
+    from shardbag.router.router import Router
+
+
+def router_command(
+    server: ServerOptions,
+    limits: LimitOptions,
+    shard: Annotated[
+        list[str],
+        option(
+            "shard",
+            "A shard's address, or a name that resolves to many. Repeat it, or use commas.",
+            metavar="HOST:PORT",
+        ),
+    ],
+    port: Port = 50051,
+    http_port: HttpPort = 8080,
+) -> None:
+    """Run a router in front of shards, which may start before or after it."""
+    settings = server.settings(port, http_port)
+    targets = targets_of(shard, settings.security)
+
+    async def main() -> None:
+        router = make_router(settings, limits.limits())
+        router.cluster.peers.set_targets(targets)
+        await router.run()
+
+    run_server("router", server, main)
+
+
+def make_router(settings: Settings, limits: Limits) -> "Router":
+    from shardbag.router.http import add_routes
+    from shardbag.router.router import Router
+
+    router = Router(settings, limits)
+    add_routes(router)
+    return router

@@ -1,0 +1,126 @@
+"""`shardbag serve`: a router in this process, and its shards as children."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardbag.base.errors import Error
+from shardbag.cli.commands.import_ import run_import
+from shardbag.cli.commands.router import make_router
+from shardbag.cli.options.checkpoint import ConfigOption, DtypeOption, PoolingOption, TrustOption
+from shardbag.cli.options.client import option
+from shardbag.cli.options.groups import as_arguments
+from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
+from shardbag.cli.options.shard import ShardOptions
+from shardbag.cli.running import run_server
+from shardbag.process.children import Parent, keep_running
+from shardbag.process.ports import listen
+from shardbag.process.scratch import scratch_directory
+from shardbag.transport.addresses import Address
+from shardbag.transport.peers import targets_of
+from shardbag_shards.kernels.open import check_installed
+
+if TYPE_CHECKING:
+    from shardbag.router.router import Router
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
+_NAG_SECONDS = 30
+
+
+def serve_command(
+    server: ServerOptions,
+    options: ShardOptions,
+    limits: LimitOptions,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_DIR|CHECKPOINT",
+            envvar="SHARDBAG_MODEL_DIR",
+            help="A model directory, its s3:// URL, or a checkpoint to import for this run.",
+        ),
+    ],
+    shards: Annotated[
+        int | None,
+        option("shards", "How many shards; by default 1, or the plan's.", min=1, max=256),
+    ] = None,
+    port: Port = 50051,
+    http_port: HttpPort = 8080,
+    config: ConfigOption = None,
+    pooling: PoolingOption = None,
+    dtype: DtypeOption = None,
+    requests: Annotated[
+        Path | None,
+        option("requests", "For a checkpoint: real requests, to plan for their traffic."),
+    ] = None,
+    trust_pickle: TrustOption = False,
+) -> None:
+    """Serve a model from this machine: a router, and its shards on free ports."""
+    from shardbag.checkpoints.formats.detect import is_checkpoint
+    from shardbag.planner.plan_file import read_plan
+    from shardbag.store.directory import ModelDirectory
+    from shardbag_shards.versions.loader import Loader
+
+    # Whatever can be refused is refused before a long import, and before any child starts.
+    check_installed(options.device, options.kernel)
+    settings = server.settings(port, http_port)
+    listen(settings.host, port, "--port").close()
+    listen(settings.host, http_port, "--http-port").close()
+    with ExitStack() as cleanup:
+        if needs_import := "://" not in model and is_checkpoint(Path(model)):
+            scratch = cleanup.enter_context(scratch_directory())
+            checkpoint, model = model, str(scratch / Path(model).resolve().stem)
+            run_import(checkpoint, model, config, pooling, dtype, requests, trust_pickle)
+        directory = ModelDirectory(model)
+        wanted = directory.wanted().version
+        if (config or pooling or dtype or requests) and not needs_import:
+            raise Error(
+                f"{model} is already imported, "
+                "so --config, --pooling, --dtype and --requests do not apply"
+            )
+        if shards is None and options.plan:
+            shards = read_plan(options.plan, directory.manifest(wanted).schema).num_shards
+        shards = shards or 1
+        Loader(directory, 0, options.planning(shards), options.hardware(0))  # It plans, or refuses.
+        shared = as_arguments(replace(server, drain_delay_seconds=0.0), options)
+        arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
+
+        async def main() -> None:
+            router = make_router(settings, limits.limits())
+            host = _LOOPBACK_OF.get(settings.host, settings.host)
+            addresses: dict[int, str] = {}
+
+            def found(index: int, port: int) -> None:
+                addresses[index] = str(Address(host, port))
+                router.cluster.peers.set_targets(targets_of(addresses.values(), settings.security))
+
+            for index in range(shards):
+                command = [*arguments, f"--index={index}", "--", model]
+                router.server.spawn(keep_running(f"shard {index}", command, partial(found, index)))
+            if parent := Parent.find():
+                router.server.spawn(parent.attend(router.server))
+            router.server.spawn(_announce(router, settings.security.tls is not None))
+            await router.run()
+
+        run_server("router", server, main)
+
+
+async def _announce(router: "Router", has_tls: bool) -> None:
+    server = router.server
+    while not server.is_ready.is_set():
+        try:
+            await asyncio.wait_for(server.is_ready.wait(), _NAG_SECONDS)
+        except TimeoutError:
+            log.warning("%s", router.cluster.problem())
+    model = router.model()
+    typer.echo(
+        f"Serving version {model.version} of {model.name!r} from {model.plan.num_shards} shard(s): "
+        f"gRPC on {server.address}, HTTP on http{'s' * has_tls}://{server.http_address}"
+    )

@@ -1,0 +1,35 @@
+"""The planner's options, which `plan` and the servers share."""
+
+from typing import Annotated
+
+import typer
+
+from shardbag.base.sizes import parse_bytes
+from shardbag.model.schema import Sharding
+
+
+def _parse_memory(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(f"{text!r} is not a size; write it like 512MiB or 80GiB") from None
+
+
+ShardingOption = Annotated[
+    Sharding,
+    typer.Option(
+        "--sharding",
+        envvar="SHARDBAG_SHARDING",
+        help="How to place the tables that state no sharding of their own.",
+    ),
+]
+MemoryOption = Annotated[
+    int | None,
+    typer.Option(
+        "--memory",
+        envvar="SHARDBAG_MEMORY",
+        parser=_parse_memory,
+        metavar="SIZE",
+        help="The most table bytes that one shard may hold, such as 80GiB.",
+    ),
+]

@@ -1,0 +1,78 @@
+"""Options of the commands that run shards: `serve` and `shard`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardbag.cli.options.client import option
+from shardbag.cli.options.planner import MemoryOption, ShardingOption
+from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
+from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE
+
+if TYPE_CHECKING:
+    from shardbag_shards.versions.loading import Hardware, Planning
+    from shardbag_shards.versions.manager import Keeping
+
+_SHARDS, _VERSIONS = "Shards", "Versions"
+
+
+def _a_number(value: float) -> float:
+    if math.isnan(value):  # It passes every check of a range.
+        raise typer.BadParameter("nan is not a number")
+    return value
+
+
+def _version_option(name: str, text: str, **limits: float) -> Any:
+    return option(name, text, _VERSIONS, callback=_a_number, **limits)
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    sharding: ShardingOption = "auto"
+    memory: MemoryOption = None
+    plan: Annotated[
+        Path | None, option("plan", "A plan from `plan --json`, in place of deriving one.", _SHARDS)
+    ] = None
+    device: Annotated[
+        DeviceChoice, option("device", "Where rows are held; auto takes a GPU if any.", _SHARDS)
+    ] = "auto"
+    kernel: Annotated[KernelChoice, option("kernel", "What pools them.", _SHARDS)] = "auto"
+    threads: Annotated[
+        int | None,
+        option("threads", "Threads that pool; by default one a core.", _SHARDS, min=1, max=1024),
+    ] = None
+    cache_dir: Annotated[
+        Path | None, option("cache-dir", "Where rows from s3:// are kept on this machine.", _SHARDS)
+    ] = None
+    poll_seconds: Annotated[
+        float,
+        _version_option("poll-seconds", "How often to look for a new version.", min=0.01, max=3600),
+    ] = 0.2
+    keep_previous_seconds: Annotated[
+        float,
+        _version_option("keep-previous-seconds", "How long an unused version stays.", min=0),
+    ] = 60.0
+    update_room: Annotated[
+        float,
+        _version_option(
+            "update-room", "GPU memory for row updates, as a share of the rows.", min=0, max=16
+        ),
+    ] = DEFAULT_GPU_SHARE
+
+    def planning(self, num_shards: int) -> "Planning":
+        from shardbag_shards.versions.loading import Planning
+
+        return Planning(num_shards, self.sharding, self.memory, self.plan)
+
+    def hardware(self, gpu: int) -> "Hardware":
+        from shardbag_shards.versions.loading import Hardware
+
+        return Hardware(self.device, self.kernel, gpu, self.threads, self.update_room)
+
+    def keeping(self) -> "Keeping":
+        from shardbag_shards.versions.manager import Keeping
+
+        return Keeping(self.poll_seconds, self.keep_previous_seconds)

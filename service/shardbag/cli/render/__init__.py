@@ -1,0 +1,1 @@
+"""Prints models, plans and reports for a terminal."""

@@ -1,0 +1,67 @@
+"""Prints a plan."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from shardbag.base.sizes import format_bytes
+from shardbag.cli.render.text import printable
+from shardbag.model.cost import held_bytes
+from shardbag.model.plan import Plan
+from shardbag.model.schema import Schema
+from shardbag.planner.report import describe_plan
+
+PIECES_SHOWN = 30
+
+
+def print_plan(schema: Schema, plan: Plan) -> None:
+    """One row a shard. Tables that every shard holds are named once, below."""
+    report = describe_plan(schema, plan)
+    everywhere = {
+        table.name: table
+        for table in schema.tables
+        if plan.sharding(table) == "data_parallel"
+        and len(plan.by_table[table.name]) == plan.num_shards
+    }
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("Shard", "Bytes", "Lookups", "Work"):
+        grid.add_column(heading, justify="right", no_wrap=True)
+    grid.add_column("Pieces", overflow="fold")
+    for shard in report["shards"]:
+        own = [piece for piece in shard["pieces"] if piece["table"] not in everywhere]
+        grid.add_row(
+            str(shard["shard"]),
+            format_bytes(shard["bytes"]),
+            f"{shard['lookup_share']:.1%}",
+            f"{shard['work_share']:.1%}",
+            Text(_listed(own) or ("replicas only" if everywhere else "none")),
+        )
+
+    console = Console()
+    size = format_bytes(sum(held_bytes(table) for table in schema.tables))
+    tables, shards = _counted(len(schema.tables), "table"), _counted(plan.num_shards, "shard")
+    console.print(Text(f"Plan {plan.id}: {tables}, {size}, on {shards}", style="bold"))
+    console.print(grid)
+    if everywhere:
+        size = format_bytes(sum(held_bytes(table) for table in everywhere.values()))
+        replicas = [p for p in report["shards"][0]["pieces"] if p["table"] in everywhere]
+        console.print(Text(f"Replicated on every shard ({size}): {_listed(replicas)}"))
+
+
+def _listed(pieces: list[dict[str, Any]]) -> str:
+    """The largest first, a cut table with its rows: `user, item[0:500]`."""
+    labels = []
+    for piece in sorted(pieces, key=lambda piece: -piece["bytes"])[:PIECES_SHOWN]:
+        name = printable(piece["table"])
+        is_cut = piece["sharding"] == "row_wise"
+        labels.append(f"{name}[{piece['start']}:{piece['stop']}]" if is_cut else name)
+    if len(pieces) > PIECES_SHOWN:
+        labels.append(f"and {len(pieces) - PIECES_SHOWN} more")
+    return ", ".join(labels)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,28 @@
+"""Which version a router should serve, as a function of what the shards hold."""
+
+from collections.abc import Sequence
+
+from shardbag.cluster.served_version import View
+from shardbag.v1.model_pb2 import Activation
+
+
+def later(first: Activation, second: Activation) -> Activation:
+    return max(first, second, key=lambda activation: (activation.epoch, activation.version))
+
+
+def best_view(complete: Sequence[View], current: View | None, wanted: Activation) -> View | None:
+    """A view that works is left only for a newer or a pinned version, or if it is withdrawn."""
+
+    def rank(view: View) -> tuple[bool, bool, bool, bool, int, bool]:
+        version, is_pinned = view.model.version, wanted.is_pinned
+        is_current_version = current is not None and version == current.model.version
+        return (
+            not view.is_withdrawn,
+            is_pinned and version == wanted.version,
+            is_pinned and is_current_version,
+            is_pinned and version < wanted.version,
+            version,
+            view is current,
+        )
+
+    return max(complete, key=rank, default=current)

@@ -1,0 +1,59 @@
+"""What a router, or a direct client, asks the shards to hold."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardbag.cluster.served_version import View
+from shardbag.v1.model_pb2 import VERSION_STATE_FAILED, VERSION_STATE_READY, ShardStatus
+from shardbag.v1.shards_pb2 import StatusRequest
+
+LEASE_SECONDS = 10
+
+
+class Leases(NamedTuple):
+    versions: dict[str, int]
+    """By uid."""
+    model_id: str = ""
+    current_uid: str = ""
+    urgent_slots: frozenset[int] = frozenset()
+
+    def request(self, caller: str, slot: int | None) -> StatusRequest:
+        request = StatusRequest(caller=caller, model_id=self.model_id)
+        for uid, version in self.versions.items():
+            request.leases.add(
+                version=version,
+                version_uid=uid,
+                duration_ms=1000 * LEASE_SECONDS,
+                is_current=uid == self.current_uid,
+                is_urgent=uid == self.current_uid and slot in self.urgent_slots,
+            )
+        return request
+
+
+def leases_for(
+    current: View | None, used: Iterable[View], statuses: Iterable[ShardStatus]
+) -> Leases:
+    versions = {view.model.version_uid: view.model.version for view in used}
+    if current is None:
+        return Leases(versions | _fallbacks(statuses))
+    model, lost = current.model, frozenset(range(len(current.slots))) - current.live
+    if lost:
+        versions |= _fallbacks(status for status in statuses if status.model_id == model.id)
+    # When all slots are lost, the shards may as well start again with the wanted version.
+    return Leases(versions, model.id, model.version_uid, lost if current.live else frozenset())
+
+
+def _fallbacks(statuses: Iterable[ShardStatus]) -> dict[str, int]:
+    """The version, by uid, that each shard holds in place of one that it could not load.
+
+    When no version is complete, the other shards are asked to load these too.
+    """
+    found = {}
+    for status in statuses:
+        failed = [held.version for held in status.versions if held.state == VERSION_STATE_FAILED]
+        limit = min(failed, default=0)
+        older = [h for h in status.versions if h.state == VERSION_STATE_READY and h.version < limit]
+        if older:
+            newest = max(older, key=lambda held: held.version)
+            found[newest.version_uid] = newest.version
+    return found

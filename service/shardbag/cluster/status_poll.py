@@ -1,0 +1,82 @@
+"""Asking one shard process what it holds."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardbag.base.errors import Error, Unavailable
+from shardbag.cluster.served_version import Key, View
+from shardbag.fanout.hedged_call import exchange
+from shardbag.messages.models import decode_model
+from shardbag.model.model import Model
+from shardbag.transport.connection import Connection, Outgoing
+from shardbag.transport.frames import parse
+from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
+from shardbag.v1.model_pb2 import VERSION_STATE_READY, HeldVersion, ShardStatus
+
+_CONTROL_SECONDS = 10.0
+
+
+class Answer(NamedTuple):
+    status: ShardStatus
+    asked_at: float
+    leased: frozenset[str]
+    """The uids that the question leased. Those of them that are ready will stay."""
+    ready: dict[Key, View]
+    refusal: Error | None
+    """Why a version that it holds cannot be used."""
+
+
+async def inquire(
+    connection: Connection, request: shards_pb2.StatusRequest, known: Mapping[Key, View]
+) -> Answer:
+    asked_at = time.monotonic()
+    reply = await _control(connection, stream_pb2.METHOD_STATUS, request.SerializeToString())
+    status, refusal = parse(ShardStatus, reply), None
+    ready: dict[Key, View] = {}
+    for held in status.versions:
+        if held.state != VERSION_STATE_READY:
+            continue
+        key = held.version_uid, held.plan_id
+        try:
+            ready[key] = known.get(key) or await _view(connection, held, {**known, **ready})
+        except Unavailable:
+            pass  # It has just let go of that version.
+        except Error as error:
+            refusal = error
+    leased = frozenset(lease.version_uid for lease in request.leases)
+    return Answer(status, asked_at, leased, ready, refusal)
+
+
+async def _view(connection: Connection, held: HeldVersion, known: Mapping[Key, View]) -> View:
+    """Most versions are described by an earlier one, which saves a call and a check of the plan."""
+    alike = [view for view in known.values() if view.description_id == held.description_id]
+    if alike and held.description_id:
+        model = replace(alike[0].model, version=held.version, version_uid=held.version_uid)
+    else:
+        model = await _describe(connection, held)
+    view = View(model, alike or known.values())
+    view.description_id = held.description_id
+    return view
+
+
+async def _describe(connection: Connection, held: HeldVersion) -> Model:
+    request = shards_pb2.DescribeRequest(version_uid=held.version_uid, plan_id=held.plan_id)
+    response = await _control(connection, stream_pb2.METHOD_DESCRIBE, request.SerializeToString())
+    return decode_model(parse(model_pb2.Model, response))
+
+
+async def _control(connection: Connection, method: stream_pb2.Method, request: bytes) -> bytes:
+    call = Outgoing(method, request, time.monotonic() + _CONTROL_SECONDS)
+    return (await exchange(lambda: [connection], call)).response
+
+
+async def give_up_leases(connection: Connection, caller: str) -> None:
+    request = shards_pb2.StatusRequest(caller=caller).SerializeToString()
+    await _control(connection, stream_pb2.METHOD_STATUS, request)
+
+
+def failure_of(status: ShardStatus) -> str:
+    failures = [f"version {v.version}: {v.problem}" for v in status.versions if v.problem]
+    return failures[-1] if failures else status.problem and f"new versions: {status.problem}"

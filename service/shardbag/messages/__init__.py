@@ -1,0 +1,1 @@
+"""Lookups, answers and models, to and from protobuf messages."""

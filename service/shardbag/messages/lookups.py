@@ -1,0 +1,94 @@
+"""Lookups, to and from messages."""
+
+import numpy as np
+
+from shardbag.base.errors import InvalidRequest
+from shardbag.base.jagged import as_unsigned
+from shardbag.request.batch import JaggedBatch
+from shardbag.request.request import Limits, Options, Request
+from shardbag.transport.frames import array_from, parse
+from shardbag.v1 import embeddings_pb2 as pb
+from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
+
+INT32, INT64, FLOAT32, FLOAT16 = map(np.dtype, ("<i4", "<i8", "<f4", "<f2"))
+
+_ID_TYPES = {pb.ID_TYPE_INT64: INT64, pb.ID_TYPE_INT32: INT32}
+VALUE_TYPES = {VALUE_TYPE_FLOAT32: FLOAT32, VALUE_TYPE_FLOAT16: FLOAT16}
+# Below this many ids, checking whether they fit in 32 bits costs more than sending all 64.
+_WORTH_NARROWING = 2048
+
+
+def encode_request(request: Request) -> bytes:
+    options = request.options
+    if request.largest_batch >= 2**32:
+        Limits().check_sizes(request.largest_batch, 0, 0)
+    try:
+        message = pb.LookupRequest(
+            batch_size=request.batch_size,
+            model=options.model,
+            version=options.version,
+            tables=None if options.tables is None else pb.TableNames(names=options.tables),
+            value_type=VALUE_TYPE_FLOAT16 if options.dtype == "fp16" else None,
+            allow_partial=options.allow_partial,
+        )
+        for batch in request.parts:
+            _add_batch(message, batch, request.is_variable)
+    except UnicodeError as error:
+        raise InvalidRequest(f"a name in the request is not valid text: {error}") from None
+    return message.SerializeToString()
+
+
+def _add_batch(message: pb.LookupRequest, batch: JaggedBatch, is_variable: bool) -> None:
+    ids = batch.values
+    if len(ids) >= _WORTH_NARROWING and ids.itemsize == 8 and as_unsigned(ids).max() < 2**31:
+        ids = ids.astype(INT32)
+    message.features.add(
+        keys=batch.keys,
+        lengths=batch.lengths.astype(INT32, copy=False).tobytes(),
+        values=ids.tobytes(),
+        id_type=pb.ID_TYPE_INT32 if ids.itemsize == 4 else pb.ID_TYPE_INT64,
+        weights=None if batch.weights is None else batch.weights.tobytes(),
+        batch_size_per_key=[batch.batch_size] * len(batch.keys) if is_variable else None,
+    )
+
+
+def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) -> Request:
+    limits.check_request_bytes(len(data))
+    message = parse(pb.LookupRequest, data)
+    size, tensors = message.batch_size, message.features
+    limits.check_sizes(size, len(tensors) - 1, 0)  # Before a loop over what may be millions.
+    limits.check_sizes(size, sum([len(tensor.keys) for tensor in tensors]), 0)
+    if message.value_type not in VALUE_TYPES:
+        raise InvalidRequest(f"value_type {message.value_type} is not known to this router")
+    options = Options(
+        message.model or None,
+        message.version if message.HasField("version") else None,
+        # Cached routes keep these names, so repeats must not make the list long.
+        tuple(dict.fromkeys(message.tables.names)) if message.HasField("tables") else None,
+        "fp16" if message.value_type == VALUE_TYPE_FLOAT16 else "fp32",
+        message.allow_partial,
+    )
+    parts, is_variable = [], False
+    for tensor in tensors:
+        batch = _decode_batch(tensor, size)
+        parts += batch._by_batch_size()
+        is_variable |= bool(batch.batch_size_per_key)
+    return Request(parts, size, options, request_ids, is_variable)
+
+
+def _decode_batch(tensor: pb.KeyedJaggedTensor, batch_size: int) -> JaggedBatch:
+    keys, sizes, weights = tensor.keys[:], tensor.batch_size_per_key, tensor.weights
+    if tensor.id_type not in _ID_TYPES:
+        raise InvalidRequest(f"id_type {tensor.id_type} is not known to this router")
+    if sizes and len(sizes) != len(keys):  # Before a list is made of what may be millions.
+        raise InvalidRequest(
+            f"batch_size_per_key needs a count for each of {len(keys)} keys, not {len(sizes)}"
+        )
+    return JaggedBatch(
+        keys,
+        array_from(tensor.values, _ID_TYPES[tensor.id_type], "values"),
+        array_from(tensor.lengths, INT32, "lengths"),
+        weights=array_from(weights, FLOAT32, "weights") if weights else None,
+        batch_size=batch_size,
+        batch_size_per_key=sizes[:] if sizes else None,
+    )

@@ -1,0 +1,70 @@
+"""A shard's work and its sums, to and from messages."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from shardbag.base.errors import Error, InvalidRequest
+from shardbag.messages.lookups import FLOAT32, INT32, INT64
+from shardbag.model.model import Model
+from shardbag.routing.bags import Bags
+from shardbag.routing.merge import Block, block_layout
+from shardbag.routing.split import Work
+from shardbag.transport.frames import array_from
+from shardbag.v1 import shards_pb2 as pb
+from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
+
+
+def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
+    message = pb.PoolRequest(version_uid=model.version_uid, plan_id=model.plan.id, slot=slot)
+    for _, bags in work:
+        message.bags.add(
+            pieces=_encode_pieces(bags.pieces),
+            lengths=bags.lengths.tobytes(),
+            ids=None if bags.is_raw else bags.ids.tobytes(),
+            raw_ids=bags.ids.tobytes() if bags.is_raw else None,
+            weights=None if bags.weights is None else bags.weights.tobytes(),
+            block_type=pb.BLOCK_TYPE_SPARSE if bags.sparse else None,
+            value_type=VALUE_TYPE_FLOAT16 if bags.half else None,
+        )
+    return message.SerializeToString()
+
+
+@lru_cache(maxsize=1024)
+def _encode_pieces(pieces: tuple[int, ...]) -> bytes:
+    return np.array(pieces, INT32).tobytes()
+
+
+def decode_bags(message: pb.Bags) -> Bags:
+    """The arrays as they were sent. The shard has yet to check them against each other."""
+    block_type, value_type, weights = message.block_type, message.value_type, message.weights
+    if block_type not in (pb.BLOCK_TYPE_POOLED, pb.BLOCK_TYPE_SPARSE):
+        raise InvalidRequest(f"block_type {block_type} is not known to this shard")
+    if value_type not in (VALUE_TYPE_FLOAT32, VALUE_TYPE_FLOAT16):
+        raise InvalidRequest(f"value_type {value_type} is not known to this shard")
+    if (raw_ids := message.raw_ids) and message.ids:
+        raise InvalidRequest("bags have ids or raw_ids, not both")
+    return Bags(
+        tuple(array_from(message.pieces, INT32, "pieces").tolist()),
+        array_from(message.lengths, INT32, "lengths"),
+        array_from(raw_ids, INT64, "raw_ids") if raw_ids else array_from(message.ids, INT32, "ids"),
+        array_from(weights, FLOAT32, "weights") if weights else None,
+        value_type == VALUE_TYPE_FLOAT16,
+        block_type == pb.BLOCK_TYPE_SPARSE,
+        bool(raw_ids),
+    )
+
+
+def decode_blocks(work: Sequence[Work], data: memoryview) -> list[Block]:
+    """Each piece of work with a view of its block in a shard's reply."""
+    blocks, offset = [], 0
+    for item in work:
+        rows, columns, dtype = block_layout(item)
+        end = offset + rows * columns * dtype.itemsize
+        if end <= len(data):
+            blocks.append((item, np.ndarray((rows, columns), dtype, data, offset)))
+        offset = end
+    if offset != len(data):
+        raise Error(f"shard {work[0].leg.shard} sent {len(data)} bytes in place of {offset}")
+    return blocks

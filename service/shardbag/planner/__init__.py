@@ -1,0 +1,1 @@
+"""Decides which rows go to which shard."""

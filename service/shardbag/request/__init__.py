@@ -1,0 +1,1 @@
+"""A lookup and its answer, as arrays in memory."""

@@ -1,0 +1,93 @@
+"""Check a request's ids and weights, and make the parts that its route looks up."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from shardbag.base.errors import InvalidRequest
+from shardbag.base.jagged import Integers, first_outside
+from shardbag.request.batch import JaggedBatch
+from shardbag.request.request import Request
+from shardbag.routing.route import Route
+from shardbag.routing.selection import Selected
+
+# Finding repeats costs about as much, for each id, as moving a row of this dim from a shard.
+_MIN_DIM_TO_DEDUPLICATE = 16
+_MIN_IDS_TO_DEDUPLICATE = 64
+_MAX_DISTINCT_SHARE = 0.8
+
+
+class Unrolled(NamedTuple):
+    """How a sequence output's rows are put together again."""
+
+    lengths: Integers
+    inverse: Integers | None
+    """If each distinct id is looked up once: the looked-up row for each id."""
+
+
+class Prepared(NamedTuple):
+    batch_size: int
+    parts: list[JaggedBatch]
+    bounds: list[list[int]]
+    """For each part: where each key's ids start, and where the last end."""
+    sequences: list[Unrolled]
+    skipped: list[tuple[Selected, int]]
+
+
+def prepare(route: Route, request: Request) -> Prepared:
+    bounds = [_validate(route, part, batch) for part, batch in enumerate(request.parts)]
+    prepared = Prepared(request.batch_size, request.parts[:], bounds, [], [])
+    for rewrite in route.rewrites:
+        batch, skipped = rewrite.apply(request.parts[rewrite.part])
+        prepared.parts.append(batch)
+        bounds.append(batch._key_bounds().tolist())
+        if rewrite.policy == "skip":
+            prepared.skipped.extend(zip(rewrite.outputs, skipped.tolist(), strict=True))
+    for output in route.sequences:
+        source, key = prepared.parts[output.part], output.key
+        ids = source.values[bounds[output.part][key] : bounds[output.part][key + 1]]
+        ids, inverse = _distinct(ids, output.table.embedding_dim)
+        ones = np.ones(len(ids), np.int32)
+        prepared.parts.append(JaggedBatch._unchecked((output.feature,), ids, ones, None, len(ids)))
+        bounds.append([0, len(ids)])
+        prepared.sequences.append(Unrolled(source._lengths_of(key).astype(np.int32), inverse))
+    return prepared
+
+
+def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:
+    if len(ids) >= _MIN_IDS_TO_DEDUPLICATE and dim >= _MIN_DIM_TO_DEDUPLICATE:
+        in_order = np.sort(ids)  # Several times as quick as finding the inverse too.
+        if np.count_nonzero(in_order[1:] != in_order[:-1]) < _MAX_DISTINCT_SHARE * len(ids):
+            return np.unique(ids, return_inverse=True)
+    return ids, None
+
+
+def _validate(route: Route, part: int, batch: JaggedBatch) -> list[int]:
+    batch._check()  # The arrays are the caller's, who may have reused them.
+    bounds = batch._key_bounds()
+    if (position := first_outside(batch.values, bounds, route.row_limits[part])) is not None:
+        _refuse_id(route, part, batch, position)
+    if batch.weights is not None and not np.isfinite(batch.weights).all():
+        position = int(np.argmin(np.isfinite(batch.weights)))
+        key, sample = _locate(batch, position)
+        raise InvalidRequest(
+            f"feature {batch.keys[key]!r}: weight {batch.weights[position]} (sample {sample}) "
+            "is not a finite 32-bit float"
+        )
+    as_list: list[int] = bounds.tolist()
+    return as_list
+
+
+def _refuse_id(route: Route, part: int, batch: JaggedBatch, position: int) -> NoReturn:
+    key, sample = _locate(batch, position)
+    tables = [out.table for out in route.outputs if (out.part, out.key) == (part, key)]
+    table = min((t for t in tables if t.ids == "exact"), key=lambda table: table.num_embeddings)
+    raise InvalidRequest(
+        f"feature {batch.keys[key]!r}: id {batch.values[position]} (sample {sample}) "
+        f"is outside table {table.name!r}, which has {table.num_embeddings} rows"
+    )
+
+
+def _locate(batch: JaggedBatch, position: int) -> tuple[int, int]:
+    """The key and the sample of `batch.values[position]`."""
+    return divmod(int(batch.offsets.searchsorted(position, "right")) - 1, batch.batch_size)

@@ -1,0 +1,96 @@
+"""A plan compiled for one signature: what goes to which shard, and where its reply lands."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from shardbag.base.jagged import NO_LIMIT
+from shardbag.model.cost import expected_work
+from shardbag.model.plan import Piece, Plan
+from shardbag.model.schema import Schema
+from shardbag.request.request import Request, Signature
+from shardbag.routing.output_group import Pane
+from shardbag.routing.rewrite import plan_rewrites
+from shardbag.routing.selection import Selected, select_outputs
+
+
+class Route:
+    """Everything about a lookup that does not depend on its ids.
+
+    `live` lists the shards that can be called. `turn` picks among them when only replicated
+    tables are asked for, so that such requests are spread out.
+
+    Outputs find their bags in a list of parts: the request's own, then one for each rewrite,
+    then one for each sequence output, whose ids become bags of one.
+    """
+
+    def __init__(
+        self, schema: Schema, plan: Plan, signature: Signature, live: frozenset[int], turn: int = 0
+    ) -> None:
+        self.outputs = outputs = select_outputs(schema, signature)
+        pooled = [output for output in outputs if output.table.pooling != "none"]
+        self.keys = [output.name for output in pooled]
+        self.dims = [output.table.embedding_dim for output in pooled]
+        half = signature.options.dtype == "fp16"
+        self.is_variable = signature.panes is not None
+        self.value_bytes = 2 if half else 4
+        self.pieces = _choose_pieces(outputs, plan, live, turn)
+        self.takes_turns = all(plan.sharding(out.table) == "data_parallel" for out in outputs)
+        self.row_limits = _row_limits(outputs, signature)
+        self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
+
+        # Pooled outputs of one batch size share a pane. Without variable batches, that is all.
+        pane_of_part = signature.panes or (0,) * len(signature.keys)
+        members: list[list[Selected]] = [[] for _ in range(max(pane_of_part, default=0) + 1)]
+        for output in pooled:
+            members[pane_of_part[output.part]].append(rewritten[output.name])
+        self.sequences = [rewritten[out.name] for out in outputs if out.table.pooling == "none"]
+        for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
+            members.append([output._replace(part=part, key=0)])
+        self.panes = [Pane(n, each, plan, self.pieces, half) for n, each in enumerate(members)]
+        legs = [leg for pane in self.panes for leg in pane.legs]
+        self.legs = sorted(legs, key=lambda leg: leg.shard)
+
+        self._sample_bytes = sum(self.dims) * self.value_bytes
+        self._row_bytes = [
+            (output.part, output.key, output.table.embedding_dim * self.value_bytes)
+            for output in outputs
+            if output.table.pooling == "none"
+        ]
+
+    def reply_bytes(self, request: Request) -> int:
+        """The bytes of the answer's values. A variable batch counts as if it were expanded."""
+        total = request.largest_batch * self._sample_bytes
+        for part, key, row_bytes in self._row_bytes:
+            total += int(request.parts[part]._lengths_of(key).sum()) * row_bytes
+        return total
+
+
+def _row_limits(outputs: list[Selected], signature: Signature) -> list[np.ndarray]:
+    """For each part and key: the rows of the smallest table that takes its ids as they are."""
+    limits = [np.full(len(keys), NO_LIMIT, np.uint64) for keys in signature.keys]
+    for output in outputs:
+        if output.table.ids == "exact":
+            so_far = int(limits[output.part][output.key])
+            limits[output.part][output.key] = min(so_far, output.table.num_embeddings)
+    return limits
+
+
+def _choose_pieces(
+    outputs: list[Selected], plan: Plan, live: frozenset[int], turn: int
+) -> dict[str, list[Piece]]:
+    """The pieces that answer each output: all of its table's, or one copy of a replicated table."""
+    chosen = {}
+    work: dict[int, float] = defaultdict(float)
+    for output in sorted(outputs, key=lambda out: plan.sharding(out.table) == "data_parallel"):
+        pieces = plan.by_table[output.table.name]
+        if plan.sharding(output.table) == "data_parallel":
+            usable = [piece for piece in pieces if piece.shard in live] or pieces
+            if called := [piece for piece in usable if piece.shard in work]:
+                pieces = [min(called, key=lambda piece: work[piece.shard])]
+            else:
+                pieces = [usable[turn % len(usable)]]
+        chosen[output.name] = pieces
+        for piece in pieces:
+            work[piece.shard] += expected_work(output.table, piece.rows, piece.start)
+    return chosen

@@ -1,0 +1,1 @@
+"""Where a model directory's files lie: on a disk, or in a bucket."""

@@ -1,0 +1,74 @@
+"""What a model directory needs of its storage, be that a disk or a bucket."""
+
+import mmap
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from shardbag.base.errors import InvalidModel
+from shardbag.store.backends.local import LocalFiles
+from shardbag.store.blocks import Block
+from shardbag.store.manifest import Manifest
+
+
+class Draft(Protocol):
+    """A version in the making, which no reader sees until it is committed."""
+
+    in_data_folder: bool
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None: ...
+
+    def commit(self, version: int, manifest: bytes) -> bool:
+        """Take this number, unless another writer has. Durable once it returns."""
+
+
+class Files(Protocol):
+    """Names are relative to the model directory. Every failure is an `InvalidModel`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def describe(self, name: str = "") -> str: ...
+
+    def entries(self, folder: str = "") -> list[str]:
+        """The names in a folder: none, if it does not exist yet."""
+
+    def exists(self, name: str = "") -> bool: ...
+
+    def size(self, name: str) -> int: ...
+
+    def read(self, name: str, block: Block | None = None) -> bytes: ...
+
+    def map(self, manifest: Manifest, blocks: Sequence[Block]) -> mmap.mmap:
+        """A data file, read-only. Only these blocks are checked, and only they may be used."""
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Write a small file whole and durably, unless it exists."""
+
+    def draft(self, uid: str, floor: int, size: int) -> AbstractContextManager[Draft]:
+        """Room for `size` bytes. While it lasts, `floors` lists `floor`."""
+
+    def floors(self) -> list[int]:
+        """For each writer at work, the oldest version that it may need."""
+
+    def remove_version(self, version: int) -> None: ...
+
+    def finished_data(self) -> list[str]:
+        """The files in the data folder whose writers have committed or given up."""
+
+    def remove_data(self, names: Collection[str]) -> None: ...
+
+
+def open_files(path: str | Path, cache_dir: str | Path | None) -> Files:
+    if isinstance(path, Path) and path.parts[:1] == ("s3:",):
+        path = "s3://" + "/".join(path.parts[1:])  # Path folds the two slashes into one.
+    if "://" not in str(path):
+        return LocalFiles(path)
+    if not str(path).startswith("s3://"):
+        raise InvalidModel(f"{path}: a model directory must be a local path or an s3:// URL")
+    try:
+        from shardbag.store.backends.bucket import BucketFiles
+    except ImportError as error:
+        raise InvalidModel(f"{path} needs the s3 extra (`pip install '.[s3]'`): {error}") from None
+    return BucketFiles(str(path), cache_dir)

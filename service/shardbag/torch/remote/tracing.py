@@ -1,0 +1,82 @@
+"""Keeps tracers away from remote lookups, whose rows they would record as constants."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._C import _functorch
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from shardbag.base.errors import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ADVICE = (
+    "Call the attached modules in ordinary Python, and pass their outputs to the dense layers, "
+    "which you can trace or transform alone. torch.compile works too, without fullgraph=True"
+)
+_NO_GRAPH = f"shardbag's remote lookups cannot be part of a graph. {_ADVICE}"
+
+
+class TracingError(Error, AssertionError):
+    """An AssertionError too, since Dynamo wraps most other exceptions in one of its own."""
+
+    def __init__(self, path: str, tracer: str) -> None:
+        super().__init__(
+            f"{repr(path) if path else 'this model'} gets rows from the service, so it cannot be "
+            f"used with {tracer}. {_ADVICE}"
+        )
+
+
+def tracer_of(*inputs: Any) -> str | None:
+    """What is recording this call or transforming its inputs, if anything."""
+    if torch._C._get_tracing_state() is not None:
+        return "torch.jit.trace or the tracing ONNX exporter"
+    if get_proxy_mode() is not None:
+        return "torch.export or make_fx"
+    if is_fx_symbolic_tracing():
+        return "torch.fx.symbolic_trace"
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    if active_fake_mode() is not None or any(isinstance(each, FakeTensor) for each in tensors):
+        return "fake tensors"
+    # vmap leaves alone the tensors that it does not map. Gradient transforms wrap every one.
+    transforms = {each.key() for each in _functorch.get_interpreter_stack() or ()}
+    is_wrapped = any(map(_functorch.is_functorch_wrapped_tensor, tensors))
+    if is_wrapped or transforms - {_functorch.TransformType.Vmap}:
+        return "torch.vmap or another torch.func transform"
+    return None
+
+
+def refuse_tracing(path: str, *inputs: Any) -> None:
+    if tracer := tracer_of(*inputs):
+        raise TracingError(path, tracer)
+
+
+def leave_graph(path: str) -> None:
+    """Under Dynamo, end the graph here. Where it may not end, the error says what to do."""
+    if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_exporting():
+            _refuse_export(path)
+        torch._dynamo.graph_break(msg=_NO_GRAPH)
+
+
+# Dynamo runs such a function while it traces. In any other, it would only record the `raise`.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _refuse_export(path: str) -> None:
+    raise TracingError(path, "torch.export")
+
+
+def uncompiled(method: F) -> F:
+    """Keeps `torch.compile` out of a remote module's method: it cannot follow a remote call."""
+    disabled = torch.compiler.disable(method)  # type: ignore[no-untyped-call]
+
+    @wraps(method)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        leave_graph(self.path)
+        return disabled(self, *arguments, **options)
+
+    return cast(F, call)

@@ -1,0 +1,1 @@
+"""Carries calls between processes: connections, TLS, and the bound on what a server holds."""

@@ -1,0 +1,242 @@
+"""The caller's end of a stream: many calls over one connection, and a watch on its health."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+
+from shardbag.base.errors import Error, Unauthenticated, Unavailable
+from shardbag.transport.addresses import Address
+from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM
+from shardbag.transport.frames import decode_reply_frame
+from shardbag.transport.security import Security
+from shardbag.transport.status import error_from
+from shardbag.transport.streams.builtin import GrpcStream, allocate
+from shardbag.v1.stream_pb2 import CallFrame, Method, Reply
+
+MAX_CALLS_PER_FRAME = 1024
+_FRAME_BYTES = 2**20
+# Silence is counted in ticks of our own loop, so that our own stall is not blamed on the peer.
+_TICK_SECONDS = 0.125
+_TICKS_TO_PING, _TICKS_TO_STALL, _TICKS_TO_CLOSE = 2, 5, 32
+
+
+class ConnectionLost(Unavailable):
+    """The call was not answered, because its connection ended."""
+
+
+class Outgoing(NamedTuple):
+    method: Method
+    request: bytes
+    deadline: float
+    """On the clock of `time.monotonic`."""
+    request_ids: tuple[str, ...] = ()
+
+
+class Received(NamedTuple):
+    response: bytes
+    data: memoryview
+
+
+class Listener(Protocol):
+    """Hears what becomes of a call."""
+
+    def answered(self, connection: "Connection", received: Received) -> None: ...
+    def failed(self, connection: "Connection", error: Error) -> None: ...
+    def stalled(self) -> None: ...
+
+
+class Connection:
+    """One life of a stream. `on_open` hears when the server has said hello."""
+
+    def __init__(
+        self,
+        address: Address,
+        server_name: str,
+        path: str,
+        security: Security,
+        on_open: Callable[["Connection"], None],
+    ) -> None:
+        self.address, self.server_name = address, server_name
+        self.max_request_bytes = self.max_load = 0
+        self.limit_flag = "--max-queued-bytes" if path == SHARD_STREAM else "--max-request-bytes"
+        self.is_stalled = False
+        self.ended: Error | None = None
+        """Why it takes no new calls: it is draining or closed."""
+        self.has_ended = asyncio.Event()
+        self.news = asyncio.Event()
+        """Set when it ends, or when the server says that its status has changed."""
+        self.last_call_at = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._stream = GrpcStream(address, server_name, path, security, self)
+        self._on_open = on_open
+        self._ids = itertools.count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._unsent: dict[int, Outgoing] = {}
+        self._unfinished: dict[int, tuple[memoryview, int]] = {}
+        self._cancelled: list[int] = []
+        self._wants_ping = self._is_flush_due = False
+        self._silent_ticks = 0
+        self._finished = asyncio.Event()
+
+    @property
+    def load(self) -> int:
+        return len(self._listeners)
+
+    async def run(self) -> None:
+        """Connect, and carry calls until the connection has closed. `ended` then says why."""
+        jobs = list(map(asyncio.create_task, (self._stream.connect(), self._count_silence())))
+        try:
+            await self._finished.wait()
+        finally:
+            self._close(ConnectionLost(f"the connection to {self.address} was closed"))
+            for job in jobs:
+                job.cancel()
+            self._stream.http2.close()
+
+    def send(self, call: Outgoing, listener: Listener) -> int:
+        call_id = next(self._ids)
+        self._listeners[call_id] = listener
+        self._unsent[call_id] = call
+        self._flush_soon()
+        return call_id
+
+    def cancel(self, call_id: int) -> None:
+        if self._forget(call_id) is not None and self._unsent.pop(call_id, None) is None:
+            self._cancelled.append(call_id)
+            self._flush_soon()
+
+    def _forget(self, call_id: int) -> Listener | None:
+        self._unfinished.pop(call_id, None)
+        listener = self._listeners.pop(call_id, None)
+        if self.ended is not None and not self._listeners:
+            self._finished.set()
+        return listener
+
+    def _end(self, why: Error) -> None:
+        self.ended = self.ended or why
+        self.has_ended.set()
+        self.news.set()
+        if not self._listeners:
+            self._finished.set()
+
+    def _close(self, why: Error) -> None:
+        listeners, self._listeners = self._listeners, {}
+        self._unsent.clear()
+        self._unfinished.clear()
+        self._end(why)
+        for listener in listeners.values():
+            listener.failed(self, why)
+
+    async def _count_silence(self) -> None:
+        """Pings go through the peer's event loop, which gRPC's own keepalive does not."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self._listeners or self._silent_ticks or not self.max_request_bytes:
+                self._silent_ticks += 1
+            if self._silent_ticks == _TICKS_TO_PING:
+                self._wants_ping = True
+                self._flush_soon()
+            elif _TICKS_TO_STALL <= self._silent_ticks < _TICKS_TO_CLOSE:
+                # At every tick, since a call that had nowhere else to go may have by now.
+                self.is_stalled = True
+                for listener in list(self._listeners.values()):
+                    listener.stalled()
+            elif self._silent_ticks == _TICKS_TO_CLOSE:
+                seconds = _TICKS_TO_CLOSE * _TICK_SECONDS
+                self._close(ConnectionLost(f"{self.address} has been silent for {seconds:g} s"))
+
+    def _flush_soon(self) -> None:
+        """Calls that are made in one turn of the loop share a frame."""
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        while (
+            self._unsent or self._cancelled or self._wants_ping
+        ) and self._stream.http2.is_writable:
+            self._stream.write(self._next_frame())
+
+    def became_writable(self) -> None:
+        self._flush_soon()
+
+    def _next_frame(self) -> bytes:
+        frame, now, size = CallFrame(), time.monotonic(), 0
+        sent: list[int] = []
+        for call_id, call in self._unsent.items():
+            size += len(call.request)
+            if sent and (size > _FRAME_BYTES or len(sent) == MAX_CALLS_PER_FRAME):
+                break
+            sent.append(call_id)
+            frame.calls.add(
+                id=call_id,
+                method=call.method,
+                request=call.request,
+                timeout_us=max(1, int((call.deadline - now) * 1e6)),
+                request_ids=call.request_ids,
+            )
+        for call_id in sent:
+            del self._unsent[call_id]
+        if self._cancelled or self._wants_ping:
+            frame.cancel.extend(self._cancelled)
+            frame.ping, self._wants_ping, self._cancelled = self._wants_ping, False, []
+        return frame.SerializeToString()
+
+    def message_received(self, message: memoryview) -> None:
+        self._silent_ticks, self.is_stalled = 0, False
+        try:
+            frame, payload = decode_reply_frame(message)
+        except DecodeError as error:
+            raise ValueError(error) from None
+        if not self.max_request_bytes:
+            self.max_request_bytes = frame.hello.max_request_bytes
+            # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight of its
+            # own bound. With room for as many again, its own refusal comes first.
+            self.max_load = 2 * int(self._stream.headers.get(MAX_QUEUED_HEADER) or 2**30)
+            self._on_open(self)
+        for reply in frame.replies:
+            self._deliver(reply, payload)
+        if frame.changed:
+            self.news.set()
+        if frame.draining:
+            self._end(ConnectionLost(f"{self.address} is shutting down"))
+
+    def call_ended(self, code: StatusCode, details: str) -> None:
+        self._close(_explain(self.address, code, details))
+
+    def _deliver(self, reply: Reply, payload: memoryview) -> None:
+        call_id, offset, size = reply.id, reply.offset, reply.size
+        if call_id not in self._listeners:
+            return
+        data = payload[offset : offset + size]
+        if len(data) != size:
+            raise ValueError("a reply points outside its payload")
+        if not reply.code and size != reply.total_size:
+            whole, filled = self._unfinished.get(call_id) or (allocate(reply.total_size), 0)
+            whole[filled : filled + size] = data
+            if filled + size < len(whole):
+                self._unfinished[call_id] = whole, filled + size
+                return
+            data = whole
+        listener = self._forget(call_id)
+        assert listener is not None
+        if reply.code:
+            listener.failed(self, error_from(reply.code, reply.error))
+        else:
+            listener.answered(self, Received(reply.response, data))
+
+
+def _explain(address: Address, code: StatusCode, details: str) -> Error:
+    if code == StatusCode.OK:
+        return ConnectionLost(f"{address} closed the connection")
+    if code == StatusCode.UNAUTHENTICATED:
+        return Unauthenticated(f"{address} refused the connection: {details}")
+    if code == StatusCode.UNIMPLEMENTED:
+        details = "it is another kind of server; clients call routers, and routers call shards"
+    return ConnectionLost(f"cannot reach {address}: {details}")

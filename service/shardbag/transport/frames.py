@@ -1,0 +1,67 @@
+"""Messages with one large bytes field, written with one copy and read with none.
+
+Protobuf copies a bytes field when it is set, serialized, parsed and read. The encodings here are
+ordinary ones, which any protobuf parser reads.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+from numpy.typing import NDArray
+
+from shardbag.base.errors import InvalidRequest
+from shardbag.v1.stream_pb2 import ReplyFrame
+
+M = TypeVar("M", bound=Message)
+
+_LENGTH_DELIMITED = 2
+_PAYLOAD_TAG = ReplyFrame.PAYLOAD_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+_HEAD_BYTES = 6
+PAYLOAD_PADDING = bytes(10)
+"""Opens each payload, so that the first array in it is 16-byte aligned in the message."""
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+def raw_bytes(array: NDArray[Any]) -> memoryview:
+    """A contiguous array's memory."""
+    return array.data.cast("B") if array.size else memoryview(b"")
+
+
+def array_from(data: bytes, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+    if len(data) % dtype.itemsize:
+        raise InvalidRequest(f"{what} has {len(data)} bytes, which is no whole number of {dtype}")
+    return np.frombuffer(data, dtype)
+
+
+def with_field(number: int, chunks: Sequence[bytes | memoryview], rest: bytes) -> bytes:
+    """A message whose bytes field `number` (below 16) is `chunks`, and which goes on as `rest`."""
+    size = sum(map(len, chunks))
+    # A varint may be longer than it needs to be. A fixed length gives the data a fixed place.
+    length = [
+        size & 127 | 128,
+        size >> 7 & 127 | 128,
+        size >> 14 & 127 | 128,
+        size >> 21 & 127 | 128,
+    ]
+    return b"".join([bytes([number << 3 | _LENGTH_DELIMITED, *length, size >> 28]), *chunks, rest])
+
+
+def decode_reply_frame(data: memoryview) -> tuple[ReplyFrame, memoryview]:
+    """The frame, and its payload, which is a view of `data` when `with_field` wrote it."""
+    if len(data) >= _HEAD_BYTES:
+        tag, a, b, c, d, e = data[:_HEAD_BYTES]
+        end = _HEAD_BYTES + (a & 127 | (b & 127) << 7 | (c & 127) << 14 | (d & 127) << 21 | e << 28)
+        if tag == _PAYLOAD_TAG and a & b & c & d & 128 and e < 8 and end <= len(data):
+            frame = ReplyFrame.FromString(data[end:].tobytes())
+            if not frame.HasField("payload"):  # Of two payloads, the later one counts.
+                return frame, data[_HEAD_BYTES:end]
+    frame = ReplyFrame.FromString(data.tobytes())
+    return frame, memoryview(frame.payload)

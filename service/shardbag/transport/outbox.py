@@ -1,0 +1,87 @@
+"""Replies that wait for a stream, packed into frames so that large ones let small ones pass."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardbag.transport.admission import Ticket
+from shardbag.transport.frames import PAYLOAD_PADDING, with_field
+from shardbag.transport.status import message_of, status_of
+from shardbag.v1.stream_pb2 import ReplyFrame
+
+FRAME_BYTES = 4 * 2**20
+# Joining parts costs the caller a copy, so a reply up to this size goes whole.
+_WHOLE_BYTES = 2 * FRAME_BYTES
+
+
+class Answer(NamedTuple):
+    response: bytes = b""
+    data: Sequence[memoryview] = ()
+
+
+class _Waiting:
+    __slots__ = ("call_id", "chunks", "error", "left", "response", "ticket", "total")
+
+    def __init__(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
+        self.call_id, self.ticket = call_id, ticket
+        self.error = outcome if isinstance(outcome, Exception) else None
+        self.response, data = outcome if isinstance(outcome, Answer) else Answer()
+        self.chunks = deque(data)
+        self.left = self.total = sum(map(len, data))
+
+    def take(self, size: int) -> list[memoryview]:
+        self.left -= size
+        taken = []
+        while size:
+            chunk = self.chunks.popleft()
+            if len(chunk) > size:
+                self.chunks.appendleft(chunk[size:])
+                chunk = chunk[:size]
+            taken.append(chunk)
+            size -= len(chunk)
+        return taken
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._whole: deque[_Waiting] = deque()
+        self._in_parts: deque[_Waiting] = deque()
+        self._parts_turn = False
+
+    def __len__(self) -> int:
+        return len(self._whole) + len(self._in_parts)
+
+    def put(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
+        waiting = _Waiting(call_id, outcome, ticket)
+        (self._whole if waiting.total <= _WHOLE_BYTES else self._in_parts).append(waiting)
+
+    def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Ticket]]:
+        """Fill and encode `frame`. Also returns the tickets of the replies that end in it."""
+        self._parts_turn = bool(self._in_parts) and not (self._parts_turn and self._whole)
+        queue = self._in_parts if self._parts_turn else self._whole
+        payload: list[bytes | memoryview] = [PAYLOAD_PADDING]
+        used, tickets = 0, []
+        while queue:
+            waiting = queue[0]
+            size = min(waiting.left, FRAME_BYTES) if self._parts_turn else waiting.left
+            if used and used + size > FRAME_BYTES:
+                break
+            offset = len(PAYLOAD_PADDING) + used
+            reply = frame.replies.add(
+                id=waiting.call_id, offset=offset, size=size, total_size=waiting.total
+            )
+            payload += waiting.take(size)
+            used += size
+            if waiting.left:
+                break
+            if waiting.error is not None:
+                reply.code, reply.error = status_of(waiting.error).number, message_of(waiting.error)
+            reply.response = waiting.response
+            tickets.append(queue.popleft().ticket)
+        rest = frame.SerializeToString()
+        return with_field(ReplyFrame.PAYLOAD_FIELD_NUMBER, payload, rest), tickets
+
+    def discard(self) -> None:
+        for queue in (self._whole, self._in_parts):
+            while queue:
+                queue.pop().ticket.give_back()

@@ -1,0 +1,168 @@
+"""The server's end of a stream: runs each call, and sends its reply when it is ready."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import grpc
+
+from shardbag.base.errors import Error, InvalidRequest, Overloaded
+from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
+from shardbag.transport.admission import Ticket
+from shardbag.transport.connection import MAX_CALLS_PER_FRAME
+from shardbag.transport.frames import parse
+from shardbag.transport.outbox import Answer, Outbox
+from shardbag.v1.stream_pb2 import Call, CallFrame, ReplyFrame
+
+DEFAULT_TIMEOUT_SECONDS = 30.0
+# A caller that takes no frame for this long loses its stream, and its replies are freed.
+_WRITE_SECONDS = 5
+# After the notice of a drain, calls that were already on their way get this long to arrive.
+_LINGER_SECONDS = 1
+
+
+class Incoming(NamedTuple):
+    method: int
+    request: bytes
+    deadline: float
+    request_ids: Sequence[str]
+    ticket: Ticket
+
+
+Handler = Callable[[Incoming], Answer | Coroutine[Any, Any, Answer]]
+"""One that has the answer at once returns it, which saves a task."""
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+def deadline_after(seconds: float | None) -> float:
+    return time.monotonic() + min(seconds or DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS)
+
+
+class Responder:
+    def __init__(self, context: Context, handler: Handler, max_request_bytes: int) -> None:
+        self._context, self._handler = context, handler
+        self._running: dict[int, asyncio.Task[Answer]] = {}
+        self._outbox = Outbox()
+        self._frame = ReplyFrame(hello={"max_request_bytes": max_request_bytes})
+        self._has_output = asyncio.Event()
+        self._has_output.set()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._is_draining = self._is_writing = self._caller_is_done = False
+        self._frames_written = 0
+
+    def announce_drain(self) -> None:
+        self._is_draining = self._frame.draining = True
+        self._has_output.set()
+
+    def announce_change(self) -> None:
+        self._frame.changed = True
+        self._has_output.set()
+
+    async def run(self) -> None:
+        """Returns when the stream should end cleanly, and raises when it should end in an error."""
+        jobs = list(map(asyncio.create_task, (self._read(), self._write(), self._watch())))
+        try:
+            done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+            # Anything but our own errors means that the caller has gone.
+            for error in [job.exception() for job in done if not job.cancelled()]:
+                if isinstance(error, Error):
+                    raise error
+        finally:
+            for task in [*jobs, *self._running.values()]:
+                task.cancel()
+            self._running.clear()
+            self._outbox.discard()
+
+    async def _read(self) -> None:
+        while isinstance(data := await self._context.read(), bytes):
+            frame = parse(CallFrame, data)
+            calls = self._new_calls(frame)
+            for call_id in frame.cancel:
+                calls.pop(call_id, None)
+                if task := self._running.pop(call_id, None):
+                    task.cancel()
+            for call in calls.values():
+                self._start(call)
+            if frame.ping:
+                self._has_output.set()
+            if len(self._outbox) >= MAX_CALLS_PER_FRAME:
+                self._has_room.clear()
+                await self._has_room.wait()
+        self._caller_is_done = True
+        self._has_output.set()
+        await asyncio.Future()  # The writer ends the stream, once everything is answered.
+
+    def _new_calls(self, frame: CallFrame) -> dict[int, Call]:
+        if len(frame.calls) > MAX_CALLS_PER_FRAME:
+            raise InvalidRequest(f"a frame may hold at most {MAX_CALLS_PER_FRAME} calls")
+        calls = {}
+        for call in frame.calls:
+            if (call_id := call.id) in calls or call_id in self._running:
+                raise InvalidRequest(f"call id {call_id} is already in use on this stream")
+            calls[call_id] = call
+        return calls
+
+    def _start(self, call: Call) -> None:
+        call_id, ticket, deadline = call.id, Ticket(), deadline_after(call.timeout_us / 1e6)
+        try:
+            answer = self._handler(
+                Incoming(call.method, call.request, deadline, call.request_ids, ticket)
+            )
+        except Exception as error:
+            self._reply(call_id, error, ticket)
+            return
+        if isinstance(answer, Answer):
+            self._reply(call_id, answer, ticket)
+        else:
+            task = self._running[call_id] = asyncio.create_task(answer)
+            task.add_done_callback(partial(self._finish, call_id, ticket))
+
+    def _finish(self, call_id: int, ticket: Ticket, task: asyncio.Task[Answer]) -> None:
+        error = Error("the call was cancelled") if task.cancelled() else task.exception()
+        if self._running.get(call_id) is not task:  # Its caller has withdrawn it, or has gone.
+            ticket.give_back()
+            return
+        del self._running[call_id]
+        self._reply(call_id, error if isinstance(error, Exception) else task.result(), ticket)
+
+    def _reply(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
+        if isinstance(outcome, Exception):
+            outcome.__traceback__ = None  # Its frames would keep the request alive.
+        self._outbox.put(call_id, outcome, ticket)
+        self._has_output.set()
+
+    async def _write(self) -> None:
+        while not (self._caller_is_done and self._is_idle()):
+            await self._has_output.wait()
+            frame, self._frame = self._frame, ReplyFrame()
+            data, tickets = self._outbox.next_frame(frame)
+            if not self._outbox:
+                self._has_output.clear()
+                self._has_room.set()
+            self._is_writing = True
+            try:
+                await self._context.write(data)
+            finally:
+                for ticket in tickets:
+                    ticket.give_back()
+            del data
+            self._is_writing = False
+            self._frames_written += 1
+
+    def _is_idle(self) -> bool:
+        return not (self._running or self._outbox or self._is_writing)
+
+    async def _watch(self) -> None:
+        """Ends the stream of a caller that has stopped reading, or that ignores a drain."""
+        before, quiet_seconds = None, 0
+        while True:
+            await asyncio.sleep(1)
+            now = self._frames_written, self._is_writing
+            before, quiet_seconds = now, quiet_seconds + 1 if now == before else 0
+            if self._is_draining and self._is_idle() and quiet_seconds >= _LINGER_SECONDS:
+                return
+            if self._is_writing and quiet_seconds >= _WRITE_SECONDS:
+                raise Overloaded(f"the caller has read no reply for {_WRITE_SECONDS} s")

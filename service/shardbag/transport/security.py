@@ -1,0 +1,107 @@
+"""TLS and bearer tokens, for both ends of a connection."""
+
+import hmac
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from shardbag.base.errors import Error, Unauthenticated
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files.
+
+    `ca` verifies the other end; without it, the system's CAs do. `cert` and `key` identify
+    this end. `server_name` is the name that servers' certificates carry, when it is not the one
+    that they are dialled by.
+    """
+
+    ca: str | Path | None = None
+    cert: str | Path | None = None
+    key: str | Path | None = None
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise Error("a TLS certificate and its key must be given together")
+        try:
+            (self.server_name or "").encode("idna")
+        except UnicodeError:
+            raise Error(f"the TLS server name {self.server_name!r} is not a host name") from None
+        # gRPC reports a bad file only as a failed bind, so let OpenSSL name the cause.
+        self._context()
+
+    def _context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            if self.ca is not None:
+                context.load_verify_locations(self.ca)
+        except OSError as error:
+            raise Error(f"cannot use the TLS CA file {self.ca}: {error}") from None
+        try:
+            if self.cert is not None:
+                context.load_cert_chain(self.cert, self.key, password=lambda: "")
+        except OSError as error:
+            raise Error(
+                f"cannot use the TLS certificate {self.cert} with the key {self.key}: {error}"
+            ) from None
+        return context
+
+
+@dataclass(frozen=True)
+class Security:
+    """A process presents these credentials to servers and, if it is one, asks them of callers."""
+
+    tls: Tls | None = None
+    token: str | None = field(default=None, repr=False)
+    mutual_tls: bool = False
+
+    def __post_init__(self) -> None:
+        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+            raise Error("a token must be one word of printable ASCII")
+
+    def client_context(self) -> ssl.SSLContext | None:
+        """Reads the files anew, so that each connection has the current certificates."""
+        if (tls := self.tls) is None:
+            return None
+        context = tls._context()
+        if tls.ca is None:
+            context.load_default_certs()
+        # As in gRPC, the CA file may hold an intermediate CA, or the server's own certificate.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.set_alpn_protocols(["h2"])
+        return context
+
+    def server_credentials(self) -> grpc.ServerCredentials | None:
+        if (tls := self.tls) is None:
+            return None
+        identity = _read(tls.key) or b"", _read(tls.cert) or b""
+        roots = _read(tls.ca) if self.mutual_tls else None
+        return grpc.ssl_server_credentials([identity], roots, self.mutual_tls)
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
+
+    def check_token(self, authorization: str | None) -> None:
+        if self.token is None:
+            return
+        scheme, _, token = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated("this server needs a bearer token")
+        if not hmac.compare_digest(token.strip().encode(errors="replace"), self.token.encode()):
+            raise Unauthenticated("the bearer token is wrong")
+
+
+def read_token(path: Path) -> str:
+    return (_read(path) or b"").decode("utf-8-sig", errors="replace").strip()
+
+
+def _read(path: str | Path | None) -> bytes | None:
+    try:
+        return None if path is None else Path(path).read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None

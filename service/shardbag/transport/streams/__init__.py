@@ -1,0 +1,1 @@
+"""The caller's end of one streaming gRPC call."""

@@ -1,1 +1,0 @@
-"""Arrays to and from messages, channel options, and the multiplexed stream."""

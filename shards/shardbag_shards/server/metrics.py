@@ -1,0 +1,71 @@
+"""The shard's own metrics."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shardbag.process.instruments import SECONDS, SIZES, Histogram
+from shardbag_shards.kernels.interface import DeviceFault
+from shardbag_shards.versions.manager import Keeper
+
+
+class ShardMetrics(Collector):
+    def __init__(self, registry: CollectorRegistry, slot: int, keeper: Keeper) -> None:
+        self._slot, self._keeper = slot, keeper
+        stages = Histogram(
+            registry,
+            "shardbag_shard_stage_seconds",
+            "Time in each stage. On a GPU, the kernel stage includes its copies.",
+            SECONDS,
+            "stage",
+        )
+        self.validation, self.kernel = stages.series("validate"), stages.series("kernel")
+        self.samples = Histogram(
+            registry, "shardbag_shard_batch_samples", "Samples in each call.", SIZES
+        ).series()
+        self.ids = 0
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
+        keeper = self._keeper
+        wanted, held = keeper.wanted.id, dict(keeper.held)
+        has_failed = wanted in keeper.failures.by_version or bool(keeper.directory_problem)
+        for name, text, value in (
+            ("wanted_version", "The version that the model directory asks for.", wanted.number),
+            ("load_failed", "1 while the wanted version cannot be loaded.", has_failed),
+            ("versions_held", "How many versions are loaded.", len(held)),
+        ):
+            yield GaugeMetricFamily(f"shardbag_shard_{name}", text, value)
+        if not held:
+            return
+        loaded = held[max(held.keys() - keeper.withdrawn or held)]
+        model, pooler = loaded.model, loaded.pooler
+        labels = {
+            "model": model.name,
+            "shard": str(self._slot),
+            "shards": str(model.plan.num_shards),
+            "device": pooler.device,
+            "kernel": pooler.kernel,
+        }
+        info = GaugeMetricFamily(
+            "shardbag_shard_info", "What this process is.", labels=list(labels)
+        )
+        info.add_metric(list(labels.values()), 1)
+        tables = GaugeMetricFamily(
+            "shardbag_shard_table_bytes", "The bytes held of each table.", labels=["table"]
+        )
+        for name, size in loaded.table_bytes.items():
+            tables.add_metric([name], size)
+        yield from (info, tables)
+        yield GaugeMetricFamily("shardbag_shard_version", "The newest one held.", model.version)
+        yield GaugeMetricFamily(
+            "shardbag_load_seconds", "Time to map and check the rows.", loaded.load_seconds
+        )
+        with suppress(DeviceFault):  # The next lookup meets it too, and ends the process.
+            for kind, size in zip(("used", "total"), pooler.device_memory() or (), strict=False):
+                name = f"shardbag_shard_device_memory_{kind}_bytes"
+                yield GaugeMetricFamily(name, f"The GPU's {kind} memory.", size)

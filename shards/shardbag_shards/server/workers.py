@@ -1,0 +1,130 @@
+"""Decides where work runs: small calls on the event loop, large ones on every core."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.base.errors import DeadlineExceeded
+from shardbag.base.jagged import offsets_of, take_runs
+from shardbag.transport.frames import raw_bytes
+from shardbag_shards.kernels.interface import Job, Pooler
+from shardbag_shards.server.validation import Checked
+
+# Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
+INLINE_BYTES = 8 * 2**20
+CHUNK_BYTES = 4 * 2**20
+
+
+class _Chunk(NamedTuple):
+    """Some samples of one job. Results are sample-major, so those of chunks simply join."""
+
+    job: Job
+    start: int
+    stop: int
+
+
+class Workers:
+    def __init__(self, threads: int | None, on_kernel_time: Callable[[float], None]) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # With two at least, one batch's copies to and from a GPU overlap with another's kernel.
+        self._threads = threads or max(2, cores or 1)
+        self._executor = ThreadPoolExecutor(self._threads, "pool")
+        self._on_kernel_time = on_kernel_time
+
+    def pool_if_small(
+        self, pooler: Pooler, work: Sequence[Checked], deadline: float, lookups: int = 1
+    ) -> list[memoryview] | None:
+        """The blocks of the reply, in order, if the work is not worth a hand-over."""
+        # Two lookups that came as one hold up the loop no longer than they would have apart.
+        limit = INLINE_BYTES * (2 if lookups > 1 else 1)
+        if _is_cpu_fbgemm(pooler) and sum([item.work_bytes for item in work]) <= limit:
+            return self._run(pooler, [item.job for item in work], deadline)
+        return None
+
+    async def pool(
+        self, pooler: Pooler, work: Sequence[Checked], deadline: float
+    ) -> list[memoryview]:
+        """The blocks of the reply, in order, from the threads."""
+        if _is_cpu_fbgemm(pooler):
+            return await self._spread(pooler, [c for item in work for c in _cut(item)], deadline)
+        loop, jobs = asyncio.get_running_loop(), [item.job for item in work]
+        return await loop.run_in_executor(self._executor, self._run, pooler, jobs, deadline)
+
+    async def _spread(
+        self, pooler: Pooler, chunks: list[_Chunk], deadline: float
+    ) -> list[memoryview]:
+        """Queues one chunk for each thread at a time, so that other requests get their turn."""
+        loop, waiting = asyncio.get_running_loop(), enumerate(chunks)
+        blocks = [memoryview(b"")] * len(chunks)
+
+        def run(chunk: _Chunk) -> memoryview:
+            return self._run(pooler, [_samples_of(chunk)], deadline)[0]
+
+        async def feed() -> None:
+            for position, chunk in waiting:
+                blocks[position] = await loop.run_in_executor(self._executor, run, chunk)
+
+        await asyncio.gather(*(feed() for _ in range(min(self._threads, len(chunks)))))
+        return blocks
+
+    def _run(self, pooler: Pooler, jobs: Sequence[Job], deadline: float) -> list[memoryview]:
+        started = time.monotonic()
+        if started >= deadline:
+            raise DeadlineExceeded("the deadline passed before the shard could pool the request")
+        jobs = [_without_empty_bags(job) for job in jobs]
+        results = pooler.pool(jobs)
+        self._on_kernel_time(time.monotonic() - started)
+        return [raw_bytes(_block(job, sums)) for job, sums in zip(jobs, results, strict=True)]
+
+
+def _is_cpu_fbgemm(pooler: Pooler) -> bool:
+    return pooler.device == "cpu" and pooler.kernel == "fbgemm"
+
+
+def _without_empty_bags(job: Job) -> Job:
+    """With one piece, the bags that have an id are the sparse block, and the rest need no sum."""
+    bags = job.bags
+    if not bags.sparse or len(bags.pieces) > 1 or not len(bags.ids):
+        return job
+    has_ids = bags.lengths.nonzero()[0]
+    offsets = np.append(job.offsets[has_ids], job.offsets[-1])
+    return Job(bags._replace(lengths=bags.lengths[has_ids], sparse=False), offsets)
+
+
+def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:
+    if not job.bags.sparse:
+        return sums
+    lengths = job.bags.lengths
+    has_ids = lengths.reshape(len(job.bags.pieces), -1).T.ravel().nonzero()[0]
+    return sums.reshape(len(lengths), -1).take(has_ids, axis=0)
+
+
+def _cut(item: Checked) -> list[_Chunk]:
+    size = item.job.bags.batch_size
+    count = min(size, -(-item.work_bytes // CHUNK_BYTES))
+    cuts = [size * part // count for part in range(count + 1)]
+    return [_Chunk(item.job, start, stop) for start, stop in pairwise(cuts)]
+
+
+def _samples_of(chunk: _Chunk) -> Job:
+    (bags, offsets), start, stop = chunk
+    size = bags.batch_size
+    if stop - start == size:
+        return chunk.job
+    first_bags = np.arange(len(bags.pieces)) * size
+    starts = offsets[first_bags + start]
+    counts = offsets[first_bags + stop] - starts
+    lengths = bags.lengths.reshape(-1, size)[:, start:stop].ravel()
+    part = bags._replace(
+        lengths=lengths,
+        ids=take_runs(bags.ids, starts, counts),
+        weights=None if bags.weights is None else take_runs(bags.weights, starts, counts),
+    )
+    return Job(part, offsets_of(lengths).astype(np.int32))

@@ -1,0 +1,1 @@
+"""Decides which versions a shard holds, and loads them."""

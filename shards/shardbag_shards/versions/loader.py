@@ -1,0 +1,201 @@
+"""Gets a slot to any version by the least work: from rows that it holds, or else from the files."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from shardbag.base.errors import Error, InvalidModel, Overloaded
+from shardbag.base.sizes import format_bytes
+from shardbag.model.cost import held_row_bytes
+from shardbag.model.model import Model
+from shardbag.model.plan import Piece
+from shardbag.store.activations import VersionId
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import Manifest
+from shardbag_shards.kernels.interface import DoesNotFit
+from shardbag_shards.versions.background import in_background
+from shardbag_shards.versions.changes import changes_in, changes_that_undo, spare_rows_for
+from shardbag_shards.versions.loading import Hardware, Loaded, Planning, load
+from shardbag_shards.versions.overlay import OutOfRoom
+from shardbag_shards.versions.policy import MAX_SPARE_VERSIONS
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    loaded: list[Loaded]
+    """The version and some on the way to it; after a failure, those that came before it."""
+    error: Error | None
+    ruled_out: list[int]
+    """After a failure: the version, and the others that would fail in the same way."""
+
+
+class Loader:
+    """Its methods block, and only one may run at a time."""
+
+    def __init__(
+        self, directory: ModelDirectory, slot: int, planning: Planning, hardware: Hardware
+    ) -> None:
+        self._directory, self._slot = directory, slot
+        self._planning, self._hardware = planning, hardware
+        self.model = self._first_model()
+        """The one that was planned last. Every version must have its id."""
+
+    def load(self, version: VersionId, held: Sequence[Loaded], is_urgent: bool) -> Outcome:
+        chain: list[Manifest] = []
+        reached: deque[Loaded] = deque()
+        try:
+            chain = self._chain(version)
+            extra_rows: list[int] = []
+            start = self._best_start(held, chain)
+            while True:
+                # Other shards may stop at any of the updates, and routers need one in common.
+                reached = deque(maxlen=1 if start is None else MAX_SPARE_VERSIONS)
+                if start is None:
+                    start = self._load_full(chain[0], held, extra_rows, is_urgent)
+                    reached.append(start)
+                try:
+                    reached.extend(self._follow(start, chain))
+                    return Outcome(list(reached), None, [])
+                except OutOfRoom as error:
+                    if extra_rows:
+                        raise
+                    log.warning("%s; loading version %d afresh, with more", error, version.number)
+                extra_rows = spare_rows_for(self._directory, chain[1:], self._pieces(start.model))
+                start = None
+        except Exception as error:
+            good = reached[-1].model.version if reached else 0
+            ruled_out = [link.version for link in chain if link.version > good]
+            return Outcome(list(reached), _without_frames(error), ruled_out or [version.number])
+
+    def _chain(self, version: VersionId) -> list[Manifest]:
+        chain = self._directory.chain(version.number)
+        if chain[-1].uid != version.uid:
+            raise InvalidModel(
+                f"{self._directory} now holds another version under the number {version.number}; "
+                "if that one is to be pinned, activate it"
+            )
+        return chain
+
+    def _best_start(self, held: Sequence[Loaded], chain: list[Manifest]) -> Loaded | None:
+        """The latest copy of the chain's full version, if it can be taken to the chain's end."""
+        kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
+        if (start := max(kin, key=lambda each: each.copy.number, default=None)) is None:
+            return None
+        # Only an update's own file says which rows to put back, and it may have been deleted.
+        to_undo = start.copy.chain[_shared_links(start.copy.chain, chain) :]
+        return start if all(self._directory.files.exists(u.data_path) for u in to_undo) else None
+
+    def _load_full(
+        self, manifest: Manifest, held: Sequence[Loaded], extra_rows: list[int], is_urgent: bool
+    ) -> Loaded:
+        def work() -> Loaded:
+            model = self._plan(manifest)
+            self._check_memory(model, held)
+            return load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
+
+        try:
+            return work() if is_urgent or not held else in_background(work)
+        except DoesNotFit as error:
+            if not held:
+                raise
+            newest = max(each.model.version for each in held)
+            raise DoesNotFit(
+                f"it does not fit beside version {newest}, which stays in service; "
+                f"restart the replicas one at a time to change over ({error})"
+            ) from None
+
+    def _follow(self, start: Loaded, chain: list[Manifest]) -> Iterator[Loaded]:
+        """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
+        copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
+        shared = _shared_links(copy.chain, chain)
+        if undone := copy.chain[shared:]:
+            pooler = copy.overlay.pooler
+            copy.overlay.apply(
+                changes_that_undo(directory, undone, chain[1:shared], pieces, pooler)
+            )
+        copy.chain = chain[:shared]
+        if shared == len(chain):
+            yield _version_of(start, chain[-1])
+        for update in chain[shared:]:
+            copy.overlay.apply(changes_in(directory, update, pieces))
+            copy.chain.append(update)
+            yield _version_of(start, update)
+
+    def _pieces(self, model: Model) -> list[Piece]:
+        return model.plan.by_shard[self._slot]
+
+    def _plan(self, manifest: Manifest) -> Model:
+        if manifest.model_id != self.model.id:
+            raise InvalidModel(
+                f"{self._directory} now holds another model, with id {manifest.model_id}; "
+                "restart the shards and routers to serve that one"
+            )
+        self.model = self._planning.model(manifest, like=self.model)
+        return self.model
+
+    def _check_memory(self, model: Model, held: Sequence[Loaded]) -> None:
+        limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model))
+        copies = {each.copy: each.model for each in held}.items()
+        used = sum(copy.overlay.nbytes + self._row_and_map_bytes(its)[1] for copy, its in copies)
+        if limit is not None and used and used + needed > limit:
+            raise DoesNotFit(
+                f"this shard holds {format_bytes(used)} and needs {format_bytes(needed)} more, "
+                f"but --memory is {format_bytes(limit)}"
+            )
+
+    def _row_and_map_bytes(self, model: Model) -> tuple[int, int]:
+        pieces = [(piece.rows, model.schema.by_name[piece.table]) for piece in self._pieces(model)]
+        in_rows = sum(rows * table.row_bytes for rows, table in pieces)
+        return in_rows, sum(rows * held_row_bytes(table) for rows, table in pieces) - in_rows
+
+    def _first_model(self) -> Model:
+        """Refuses, before the shard listens, a directory of which no version can be planned."""
+        directory, wanted = self._directory, self._directory.wanted().version
+        try:
+            return self._planning.model(directory.manifest(wanted))
+        except InvalidModel:
+            schemas = set()
+            for version in older_versions(directory, wanted):
+                with suppress(InvalidModel):
+                    if (manifest := directory.manifest(version.number)).schema not in schemas:
+                        schemas.add(manifest.schema)
+                        return self._planning.model(manifest)
+            raise
+
+
+def older_versions(directory: ModelDirectory, wanted: int) -> list[VersionId]:
+    """Newest first, without compactions that hold older rows than their number suggests."""
+    found = []
+    for number in reversed(directory.versions()):
+        with suppress(InvalidModel):
+            if number < wanted and not (manifest := directory.manifest(number)).is_behind:
+                found.append(VersionId(number, manifest.uid))
+    return found
+
+
+def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
+
+
+def _version_of(start: Loaded, manifest: Manifest) -> Loaded:
+    """A row update keeps all but the rows: plan, checks and prepared kernel calls."""
+    model = replace(
+        start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
+    )
+    return replace(start, model=model, pooler=start.copy.overlay.snapshot())
+
+
+def _without_frames(error: Exception) -> Error:
+    """A traceback would keep the rows of the failed load in memory."""
+    if isinstance(error, Overloaded | MemoryError):
+        return DoesNotFit(f"there is too little memory to load it ({error})")
+    if isinstance(error, Error):
+        return type(error)(*error.args)
+    log.debug("a load failed", exc_info=error)
+    return Error(f"{type(error).__name__}: {error}")

@@ -1,0 +1,126 @@
+"""From a full version's manifest to a slot's rows, checked and ready on their device."""
+
+import hashlib
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from shardbag.base.errors import Error
+from shardbag.model.model import Model
+from shardbag.model.schema import Sharding
+from shardbag.planner.plan_file import read_plan
+from shardbag.planner.planner import make_plan
+from shardbag.store.activations import VersionId
+from shardbag.store.directory import ModelDirectory
+from shardbag.store.manifest import Manifest
+from shardbag.store.rows import map_pieces
+from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
+from shardbag_shards.kernels.open import open_pooler
+from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE, Room
+from shardbag_shards.server.validation import Validator
+from shardbag_shards.versions.overlay import Overlay
+
+
+@dataclass(frozen=True)
+class Planning:
+    """What all shards of a cluster must agree on, to derive the same plan."""
+
+    num_shards: int
+    sharding: Sharding = "auto"
+    memory: int | None = None
+    plan_file: Path | None = None
+
+    def model(self, manifest: Manifest, like: Model | None = None) -> Model:
+        """`like` is a model that was planned earlier, whose plan serves if the tables are equal."""
+        schema = manifest.schema
+        if like is not None and like.schema == schema:
+            schema, plan = like.schema, like.plan
+        elif self.plan_file is None:
+            plan = make_plan(schema, self.num_shards, sharding=self.sharding, memory=self.memory)
+        elif (plan := read_plan(self.plan_file, schema)).num_shards != self.num_shards:
+            raise Error(
+                f"{self.plan_file} is a plan for {plan.num_shards} shards, "
+                f"but --shards is {self.num_shards}"
+            )
+        identity = manifest.model_id, manifest.name, manifest.version, manifest.uid
+        return Model(*identity, schema, plan, manifest.requires)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: DeviceChoice = "auto"
+    kernel: KernelChoice = "auto"
+    gpu: int = 0
+    threads: int | None = None
+    update_room: float = DEFAULT_GPU_SHARE
+
+
+@dataclass(eq=False)
+class Copy:
+    """A full version's rows on their device, which its row updates share."""
+
+    overlay: Overlay
+    chain: list[Manifest]
+    """The full version, and the updates that the overlay's newest generation has."""
+    layout: str
+    """A hash of the tables and the plan."""
+    number: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One slot of one version. Its rows stay for as long as a request refers to this."""
+
+    model: Model
+    pooler: Pooler
+    validator: Validator
+    table_bytes: dict[str, int]
+    load_seconds: float
+    """The time taken to map and check the full version's rows."""
+    copy: Copy
+
+    @property
+    def id(self) -> VersionId:
+        return VersionId(self.model.version, self.model.version_uid)
+
+    @cached_property
+    def description_id(self) -> str:
+        return _digest(self.copy.layout, self.model.requires)
+
+
+def load(
+    directory: ModelDirectory,
+    manifest: Manifest,
+    model: Model,
+    slot: int,
+    hardware: Hardware,
+    extra_rows: Sequence[int] = (),
+) -> Loaded:
+    pieces = model.plan.by_shard[slot]
+    started = time.monotonic()
+    mapped = map_pieces(directory, manifest, pieces)
+    seconds = time.monotonic() - started
+    stored = []
+    table_bytes = dict.fromkeys((piece.table for piece in pieces), 0)
+    for piece, offset in zip(pieces, mapped.offsets, strict=True):
+        table = model.schema.by_name[piece.table]
+        stored.append(StoredPiece(table.name, offset, piece.rows, table.embedding_dim, table.dtype))
+        table_bytes[table.name] += piece.rows * table.row_bytes
+    pooler = open_pooler(
+        mapped.buffer,
+        stored,
+        device=hardware.device,
+        kernel=hardware.kernel,
+        gpu=hardware.gpu,
+        room=Room(hardware.update_room, extra_rows),
+    )
+    layout = _digest(model.id, model.name, model.tables, model.plan.id)
+    copy = Copy(Overlay(pooler), [manifest], layout)
+    return Loaded(model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds, copy)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

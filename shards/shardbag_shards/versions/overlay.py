@@ -1,0 +1,169 @@
+"""Row updates, laid over a full version's rows without changing any row that may be read.
+
+A changed row goes to a spare place after its piece, and a map gives each row's newest place. Each
+update starts a generation. A spare place records the generation that filled it and the place that
+it replaced, so a lookup in an earlier generation walks back to its own rows, and needs no lock.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardbag.base.errors import Error
+from shardbag_shards.kernels.interface import Job, Pooler, WritablePooler
+from shardbag_shards.kernels.remap import reserve
+
+Indices = NDArray[np.int64]
+
+
+class Change(NamedTuple):
+    """Distinct rows of one piece, counted from its start, and their packed values."""
+
+    ids: Indices
+    rows: NDArray[np.uint8]
+
+
+class OutOfRoom(Error):
+    """A piece has too few spare places left. The update was not applied."""
+
+
+class Overlay:
+    """One thread applies updates, while any number pool."""
+
+    def __init__(self, pooler: WritablePooler) -> None:
+        self.pooler = pooler
+        pieces = pooler.pieces
+        self._generation = 0
+        self._readers: list[tuple[int, weakref.ref[_Generation]]] = []
+        self._retired: deque[tuple[int, int, Indices]] = deque()
+
+        # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
+        # memory until they are written, so the map holds a row's distance from its own place.
+        self._first_row = np.cumsum([0, *(piece.rows for piece in pieces)])
+        self._moved_by = _zeros(self._first_row[-1])
+        first_spare = np.cumsum([0, *(len(piece.spare) for piece in pieces)])
+        self._spare_shift = first_spare[:-1] - [piece.spare.start for piece in pieces]
+        self._filled_in, self._replaced, stacks = _zeros(3 * first_spare[-1]).reshape(3, -1)
+        self._free = [
+            _FreePlaces(piece.spare, stacks[first:][: len(piece.spare)])
+            for piece, first in zip(pieces, first_spare, strict=False)
+        ]
+        self._first_rows_of = lru_cache(256)(partial(_pick, self._first_row))
+
+    @property
+    def nbytes(self) -> int:
+        """The pieces, and the spare places that have ever been filled."""
+        pairs = zip(self.pooler.pieces, self._free, strict=True)
+        return sum(piece.nbytes + free.most_used * piece.row_bytes for piece, free in pairs)
+
+    def snapshot(self) -> Pooler:
+        """Pools the rows as they are now, for as long as it is referred to."""
+        if not self._generation:
+            return self.pooler  # The pieces' own rows never change.
+        reader = _Generation(self, self._generation)
+        self._readers.append((self._generation, weakref.ref(reader)))
+        return reader
+
+    def apply(self, changes: Mapping[int, Change]) -> None:
+        """Change rows of some pieces: all of them, or on any error none."""
+        self._reclaim()
+        places = {at: self._free[at].peek(len(change.ids)) for at, change in changes.items()}
+        for at, change in changes.items():
+            if len(places[at]) < len(change.ids):
+                raise OutOfRoom(f"table {self.pooler.pieces[at].table!r} has no spare rows left")
+        for at, change in changes.items():
+            self.pooler.write(at, places[at], change.rows)
+
+        self._generation += 1  # Before the map changes: see `places_of`.
+        for at, (ids, _) in changes.items():
+            self._free[at].take(len(ids))
+            rows, spare = self._first_row[at] + ids, self._spare_shift[at] + places[at]
+            before = ids + self._moved_by[rows]
+            self._filled_in[spare], self._replaced[spare] = self._generation, before
+            self._moved_by[rows] = places[at] - ids
+            self._retired.append((self._generation, at, before[before != ids]))
+
+    def places_of(self, job: Job, generation: int) -> NDArray[np.int32]:
+        """Where the job's rows lie in this generation."""
+        bags, bounds = job.bags, job.offsets[:: job.bags.batch_size]
+        rows = self._first_rows_of(bags.pieces).repeat(bounds[1:] - bounds[:-1])
+        rows += bags.ids
+        # The ids have been checked, and this is the mode that does least for each.
+        places: NDArray[np.int32] = self._moved_by.take(rows, mode="wrap")
+        # Asked after the map was read, so that an update that began meanwhile is noticed.
+        if generation == self._generation:
+            places += bags.ids
+            return places
+
+        moved = (places != 0).nonzero()[0]
+        places += bags.ids
+        shifts = _pick(self._spare_shift, bags.pieces)[bounds.searchsorted(moved, "right") - 1]
+        while len(moved):
+            spare = shifts + places[moved]
+            too_new = self._filled_in[spare] > generation
+            moved, shifts = moved[too_new], shifts[too_new]
+            places[moved] = earlier = self._replaced[spare[too_new]]
+            is_spare = earlier != bags.ids[moved]
+            moved, shifts = moved[is_spare], shifts[is_spare]
+        return places
+
+    def _reclaim(self) -> None:
+        """A place that generation g replaced is read only by generations before g."""
+        self._readers = [(number, reader) for number, reader in self._readers if reader()]
+        oldest = self._readers[0][0] if self._readers else self._generation
+        while self._retired and self._retired[0][0] <= oldest:
+            _, at, places = self._retired.popleft()
+            self._free[at].give_back(places)
+
+
+class _Generation:
+    def __init__(self, overlay: Overlay, number: int) -> None:
+        self._overlay, self._number = overlay, number
+        self.device, self.kernel = overlay.pooler.device, overlay.pooler.kernel
+
+    def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
+        places_of, number = self._overlay.places_of, self._number
+        return self._overlay.pooler.pool(
+            [Job(job.bags._replace(ids=places_of(job, number)), job.offsets) for job in jobs]
+        )
+
+    def device_memory(self) -> tuple[int, int] | None:
+        return self._overlay.pooler.device_memory()
+
+
+class _FreePlaces:
+    """Hands out places that were used before first, since new ones cost memory."""
+
+    def __init__(self, spare: range, stack: NDArray[np.int32]) -> None:
+        self._spare = spare
+        self.most_used = 0
+        self._returned = stack
+        self._count = 0
+
+    def peek(self, count: int) -> Indices:
+        """What `take` would take: fewer than `count`, if there are no more."""
+        again = self._returned[max(self._count - count, 0) : self._count]
+        new = self._spare[self.most_used :][: count - len(again)]
+        return np.concatenate([again, np.arange(new.start, new.stop)])
+
+    def take(self, count: int) -> None:
+        self.most_used += max(count - self._count, 0)
+        self._count = max(self._count - count, 0)
+
+    def give_back(self, places: Indices) -> None:
+        self._returned[self._count :][: len(places)] = places
+        self._count += len(places)
+
+
+def _zeros(count: int) -> NDArray[np.int32]:
+    """np.zeros may clear memory of the heap, which is then taken although it is never used."""
+    return reserve(4 * int(count)).view(np.int32)
+
+
+def _pick(per_piece: Indices, pieces: tuple[int, ...]) -> Indices:
+    return per_piece[list(pieces)]
