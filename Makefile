@@ -36,7 +36,7 @@ test-deploy: .venv/.installed-dev
 # Installs nothing: it is for a GPU machine, which may have no network.
 gpu-check: export PYTHONPATH := service:shards$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	SHARDBAG_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/kernels tests/gpu
+	SHARDBAG_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/shards tests/gpu tests/benchmarks/test_gpu_kernels.py
 	$(PYTHON) -m benchmarks.gpu_kernels
 
 protos: .venv/protoc/.installed

@@ -1,4 +1,4 @@
-# Set both images and one source of the model. docs/kubernetes.md explains the rest.
+# Set both images and one source of the model. docs/operations/kubernetes.md explains the rest.
 
 model:
   # Either a model directory in object storage, as s3://bucket/prefix ...

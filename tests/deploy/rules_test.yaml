@@ -26,7 +26,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {job: shardbag, namespace: bad, severity: critical}
-            exp_annotations: {summary: 3% of lookups fail., runbook: docs/runbook.md#shardbagerrors}
+            exp_annotations: {summary: 3% of lookups fail., runbook: docs/operations/runbook.md#shardbagerrors}
 
   - name: latency
     interval: 1m
@@ -50,7 +50,7 @@ tests:
           - exp_labels: {job: shardbag, namespace: bad, severity: warning}
             exp_annotations:
               summary: One lookup in a hundred takes over 175ms.
-              runbook: docs/runbook.md#shardbagslowlookups
+              runbook: docs/operations/runbook.md#shardbagslowlookups
 
   - name: replicas, as seen by the worst-placed router
     interval: 1m
@@ -74,7 +74,7 @@ tests:
           - exp_labels: {job: shardbag, shard: "2", severity: critical}
             exp_annotations:
               summary: Shard 2 has no live replica.
-              runbook: docs/runbook.md#shardbagsharddown
+              runbook: docs/operations/runbook.md#shardbagsharddown
       - {alertname: ShardbagOneReplica, eval_time: 29m}
       - alertname: ShardbagOneReplica
         eval_time: 35m
@@ -82,7 +82,7 @@ tests:
           - exp_labels: {job: shardbag, shard: "1", severity: warning}
             exp_annotations:
               summary: Shard 1 has only one live replica.
-              runbook: docs/runbook.md#shardbagonereplica
+              runbook: docs/operations/runbook.md#shardbagonereplica
 
   - name: routers that are one ready, then none, then gone
     interval: 1m
@@ -97,7 +97,7 @@ tests:
           - exp_labels: {job: shardbag, severity: critical}
             exp_annotations:
               summary: No router is ready, or none can be scraped.
-              runbook: docs/runbook.md#shardbagnorouter
+              runbook: docs/operations/runbook.md#shardbagnorouter
       - {alertname: ShardbagNoRouter, eval_time: 40m, exp_alerts: *no-router}
 
   - name: overload
@@ -115,7 +115,7 @@ tests:
           - exp_labels: {job: shardbag, namespace: bad, severity: critical}
             exp_annotations:
               summary: 10% of lookups are refused for overload.
-              runbook: docs/runbook.md#shardbagoverloaded
+              runbook: docs/operations/runbook.md#shardbagoverloaded
 
   - name: GPU memory
     interval: 1m
@@ -132,7 +132,7 @@ tests:
           - exp_labels: {job: shardbag, instance: full, severity: warning}
             exp_annotations:
               summary: The GPU of full is 97.5% full.
-              runbook: docs/runbook.md#shardbaggpumemory
+              runbook: docs/operations/runbook.md#shardbaggpumemory
 
   - name: skew adds up a slot's replicas, and ignores an idle group and a quiet service
     interval: 1m
@@ -163,7 +163,7 @@ tests:
           - exp_labels: {job: shardbag, shards: "2", shard: "0", severity: info}
             exp_annotations:
               summary: Shard 0 looks up 1.6 times the mean of rows.
-              runbook: docs/runbook.md#shardbagskew
+              runbook: docs/operations/runbook.md#shardbagskew
 
   - name: a version that cannot be loaded, and one that loads at the second try
     interval: 1m
@@ -180,4 +180,4 @@ tests:
           - exp_labels: {job: shardbag, instance: stuck, severity: warning}
             exp_annotations:
               summary: stuck cannot load version 1200008.
-              runbook: docs/runbook.md#shardbagversionnotloaded
+              runbook: docs/operations/runbook.md#shardbagversionnotloaded

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from deploy.dashboards.__main__ import files
-from tests.deploy.tools import CHART, CLAIM, Failed, helm, of_kind, render
+from tests.deploy.support.tools import CHART, CLAIM, Failed, helm, of_kind, render
 from tests.support.documented import code_blocks
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.deploy.tools import ROOT, call
+from tests.deploy.support.tools import ROOT, call
 from tests.support.cluster import Process
 from tests.support.models import mixed_model
 

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.deploy.control_plane import control_plane
-from tests.deploy.release import Release, eventually, is_ready
-from tests.deploy.tools import Failed
+from tests.deploy.support.control_plane import control_plane
+from tests.deploy.support.release import Release, eventually, is_ready
+from tests.deploy.support.tools import Failed
 
 NEW_IMAGES = {
     "router": {"image": "example.test/router:2"},

@@ -15,12 +15,12 @@ import shardbag
 from deploy.dashboards.__main__ import files
 from shardbag.model.schema import Table
 from shardbag_shards.server.metrics import ShardMetrics
-from tests.deploy import credentials
-from tests.deploy.credentials import TOKEN, Credentials
-from tests.deploy.local_pods import LocalPods
-from tests.deploy.prometheus import prometheus
-from tests.deploy.release import eventually
-from tests.deploy.tools import CLAIM, ROOT, of_kind, render
+from tests.deploy.support import credentials
+from tests.deploy.support.credentials import TOKEN, Credentials
+from tests.deploy.support.local_pods import LocalPods
+from tests.deploy.support.prometheus import prometheus
+from tests.deploy.support.release import eventually
+from tests.deploy.support.tools import CLAIM, ROOT, of_kind, render
 from tests.support.models import Reference
 
 MODEL = Reference(

@@ -8,11 +8,11 @@ import pytest
 
 import shardbag
 from shardbag.base.errors import Unauthenticated
-from tests.deploy import credentials
-from tests.deploy.credentials import TOKEN, Credentials
-from tests.deploy.local_pods import LocalPods
-from tests.deploy.s3 import aws_variables, seaweedfs
-from tests.deploy.tools import CHART, CLAIM, render
+from tests.deploy.support import credentials
+from tests.deploy.support.credentials import TOKEN, Credentials
+from tests.deploy.support.local_pods import LocalPods
+from tests.deploy.support.s3 import aws_variables, seaweedfs
+from tests.deploy.support.tools import CHART, CLAIM, render
 from tests.support.cluster import wait_until
 from tests.support.models import mixed_model
 

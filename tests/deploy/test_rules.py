@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.deploy.tools import CHART, ROOT, call
+from tests.deploy.support.tools import CHART, ROOT, call
 
 CASES = Path(__file__).with_name("rules_test.yaml")
 GROUPS = yaml.safe_load((CHART / "files" / "rules.yaml").read_text())["groups"]
@@ -26,7 +26,7 @@ def test_every_rule_has_a_unit_test():
 
 
 def test_every_alert_has_an_entry_in_the_runbook():
-    runbook = (ROOT / "docs" / "runbook.md").read_text()
+    runbook = (ROOT / "docs" / "operations" / "runbook.md").read_text()
     assert set(re.findall(r"^## (Shardbag\w+)$", runbook, re.MULTILINE)) == set(ALERTS)
     for name, rule in ALERTS.items():
-        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/operations/runbook.md#{name.lower()}"

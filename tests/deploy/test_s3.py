@@ -18,7 +18,7 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.prune import prune
 from shardbag.store.rows import map_pieces
 from shardbag.store.updates import publish_update
-from tests.deploy.s3 import Relay, seaweedfs
+from tests.deploy.support.s3 import Relay, seaweedfs
 from tests.store.models import (
     column,
     flip_bit,

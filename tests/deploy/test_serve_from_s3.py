@@ -1,7 +1,7 @@
 """`shardbag serve` of a model in a real S3 server. Needs SeaweedFS's `weed` on PATH."""
 
 from shardbag import Client
-from tests.deploy.s3 import seaweedfs
+from tests.deploy.support.s3 import seaweedfs
 from tests.support.cluster import run, serve
 from tests.support.documented import DOCUMENTED
 

@@ -87,7 +87,7 @@ def test_cuda_without_a_gpu_is_an_error(model_dir):
 
 FAULT_ON_REQUEST = """
     from pathlib import Path
-    from shardbag_shards.kernels import host, interface, staged
+    from shardbag_shards.kernels import host, interface, gpu
 
     def faulty(pool):
         def pool_or_fail(self, jobs):
@@ -96,7 +96,7 @@ FAULT_ON_REQUEST = """
             return pool(self, jobs)
         return pool_or_fail
 
-    for pooler in (host.HostPooler, staged.StagedPooler):
+    for pooler in (host.HostPooler, gpu.StagedPooler):
         pooler.pool = faulty(pooler.pool)
     """
 

@@ -40,7 +40,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of lookups fail."
-          runbook: docs/runbook.md#shardbagerrors
+          runbook: docs/operations/runbook.md#shardbagerrors
 
       - alert: ShardbagSlowLookups
         expr: |
@@ -49,7 +49,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One lookup in a hundred takes over {{ $value | humanizeDuration }}."
-          runbook: docs/runbook.md#shardbagslowlookups
+          runbook: docs/operations/runbook.md#shardbagslowlookups
 
       - alert: ShardbagShardDown
         expr: |
@@ -58,7 +58,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Shard {{ $labels.shard }} has no live replica."
-          runbook: docs/runbook.md#shardbagsharddown
+          runbook: docs/operations/runbook.md#shardbagsharddown
 
       # A router that has never had a complete model reports no replicas at all.
       - alert: ShardbagNoRouter
@@ -69,7 +69,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No router is ready, or none can be scraped.
-          runbook: docs/runbook.md#shardbagnorouter
+          runbook: docs/operations/runbook.md#shardbagnorouter
 
       - alert: ShardbagOverloaded
         expr: |
@@ -79,7 +79,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of lookups are refused for overload."
-          runbook: docs/runbook.md#shardbagoverloaded
+          runbook: docs/operations/runbook.md#shardbagoverloaded
 
       - alert: ShardbagGpuMemory
         expr: |
@@ -89,7 +89,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The GPU of {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-          runbook: docs/runbook.md#shardbaggpumemory
+          runbook: docs/operations/runbook.md#shardbaggpumemory
 
       # Skew does no harm while even the busiest shard has little to do.
       - alert: ShardbagSkew
@@ -101,7 +101,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: 'Shard {{ $labels.shard }} looks up {{ printf "%.1f" $value }} times the mean of rows.'
-          runbook: docs/runbook.md#shardbagskew
+          runbook: docs/operations/runbook.md#shardbagskew
 
       - alert: ShardbagVersionNotLoaded
         expr: |
@@ -111,7 +111,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.instance }} cannot load version {{ printf "%.0f" $value }}.'
-          runbook: docs/runbook.md#shardbagversionnotloaded
+          runbook: docs/operations/runbook.md#shardbagversionnotloaded
 
   # Leave this group out if you run one replica by choice.
   - name: shardbag-redundancy
@@ -123,4 +123,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Shard {{ $labels.shard }} has only one live replica."
-          runbook: docs/runbook.md#shardbagonereplica
+          runbook: docs/operations/runbook.md#shardbagonereplica

@@ -1,0 +1,126 @@
+"""Row updates on every kernel and device: each generation keeps giving its own rows."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from shardbag.base.errors import Error
+from shardbag.store.packing import pack_rows, unpack_rows
+from shardbag_shards.kernels import host
+from shardbag_shards.kernels.choose import open_staged
+from shardbag_shards.kernels.open import open_pooler
+from shardbag_shards.kernels.spare_rows import Room
+from shardbag_shards.versions.overlay import Change, OutOfRoom, Overlay
+from tests.shards.kernels.backends import BACKENDS, needs_fbgemm
+from tests.shards.kernels.rows import DTYPES, Stored, counting, job, store
+
+
+def filled(ids, value, dim=4):
+    return Change(np.array(ids), pack_rows(np.full((len(ids), dim), value, np.float32), "fp32"))
+
+
+def column(pooler, piece, ids):
+    return pooler.pool([job([piece], [1] * len(ids), ids)])[0][:, 0].tolist()
+
+
+def on_host(stored, buffer=None):
+    buffer = stored.buffer if buffer is None else buffer
+    return open_pooler(buffer, stored.pieces, device="cpu", kernel="fbgemm", room=Room())
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+def test_every_held_generation_gives_its_own_rows(tmp_path, backend):
+    backend.require()
+    random = np.random.default_rng(0)
+    stored = store(tmp_path, [(dtype, random.normal(size=(5, 7))) for dtype in DTYPES])
+    overlay = Overlay(backend.open(stored.buffer, stored.pieces, Room()))
+    held = [(overlay.snapshot(), stored)]
+    for _ in range(12):
+        changes, values = {}, [rows.copy() for rows in held[-1][1].values]
+        for at in random.permutation(4)[:3].tolist():
+            ids = random.permutation(5)[:3]
+            changes[at] = Change(ids, pack_rows(random.normal(size=(3, 7)), DTYPES[at]))
+            values[at][ids] = unpack_rows(changes[at].rows, DTYPES[at], 7)
+        overlay.apply(changes)
+        held.append((overlay.snapshot(), Stored(stored.buffer, stored.pieces, values)))
+        del held[1:-4]  # Later updates then use these generations' places again.
+    for pooler, expected in held:
+        work = stored.random_job(random, [3, 0, 2, 1, 0], 3, weighted=True, longest=3)
+        assert_allclose(pooler.pool([work])[0], expected.sums(work), atol=backend.tolerance)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_a_mapped_file_is_shared_and_any_other_buffer_is_copied(tmp_path, is_mapped):
+    stored = store(tmp_path, [("fp32", counting(1000, 12)), ("fp32", counting(3, 4))])
+    pooler = on_host(stored, None if is_mapped else np.array(stored.buffer))
+    with (tmp_path / "rows").open("r+b") as file:
+        file.seek(stored.pieces[0].offset + 48 * 500)
+        file.write(np.float32(-1).tobytes())
+    assert column(pooler, 0, [0, 500, 999]) == [1, -1 if is_mapped else 501, 1000]
+
+    before, overlay = (tmp_path / "rows").read_bytes(), Overlay(pooler)
+    overlay.apply({0: filled([999], 7, dim=12), 1: filled([0], 8)})
+    assert column(overlay.snapshot(), 0, [998, 999]) == [999, 7]
+    assert column(overlay.snapshot(), 1, [0, 1]) == [8, 2]
+    assert (tmp_path / "rows").read_bytes() == before
+
+
+@needs_fbgemm
+def test_memory_follows_the_rows_that_held_generations_need(tmp_path):
+    overlay = Overlay(on_host(store(tmp_path, [("fp32", counting(1000, 4))])))
+    assert overlay.snapshot() is overlay.pooler
+    for value in range(100):
+        overlay.apply({0: filled(range(10), value)})
+    assert overlay.nbytes == (1000 + 2 * 10) * 16
+    old = overlay.snapshot()
+    for value in range(100, 105):
+        overlay.apply({0: filled(range(10), value)})
+    assert overlay.nbytes == (1000 + 6 * 10) * 16
+    assert column(old, 0, [9, 10]) == [99, 11]
+
+
+@needs_fbgemm
+def test_an_update_without_room_changes_nothing(tmp_path):
+    stored = store(tmp_path, [("fp32", counting(4, 4))] * 2)
+    room = Room(gpu_share=0, extra_rows=[4, 2])
+    overlay = Overlay(
+        open_staged(stored.buffer, stored.pieces, "fbgemm", torch.device("cpu"), room)
+    )
+    overlay.apply({1: filled([0], 7)})
+    with pytest.raises(OutOfRoom, match="table 't1' has no spare rows left"):
+        overlay.apply({0: filled([0], 8), 1: filled([1, 2], 8)})
+    assert column(overlay.snapshot(), 0, [0]) == [1]
+    assert column(overlay.snapshot(), 1, [0, 1, 2]) == [7, 2, 3]
+
+
+@needs_fbgemm
+def test_lookups_during_updates_see_whole_rows_of_one_generation(tmp_path):
+    overlay = Overlay(on_host(store(tmp_path, [("fp32", np.zeros((2000, 64)))])))
+    newest = [(0, overlay.snapshot())]
+
+    def update():
+        for value in range(1, 301):
+            overlay.apply({0: filled(range(2000), value, dim=64)})
+            newest[0] = value, overlay.snapshot()
+
+    writer, everything = threading.Thread(target=update), job([0], [2000], range(2000))
+    writer.start()
+    try:
+        while writer.is_alive():
+            value, pooler = newest[0]
+            assert_array_equal(pooler.pool([everything])[0], np.full((1, 64), 2000 * value))
+            del pooler
+    finally:
+        writer.join()
+    assert newest[0][0] == 300
+
+
+@needs_fbgemm
+def test_the_self_check_finds_a_write_that_does_not_arrive(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "write_rows", lambda *arguments: None)
+    with pytest.raises(Error, match=r"self-check on cpu: a row that was written as an update"):
+        on_host(store(tmp_path, [("fp32", counting(3, 4))]))
