@@ -14,7 +14,7 @@ from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.connection import Outgoing
-from shardbag.transport.outbox import Answer
+from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.peers import Peers, targets_of
 from shardbag.transport.security import Security
 from shardbag.v1.stream_pb2 import METHOD_POOL
@@ -54,7 +54,7 @@ async def replicas(*handlers):
 
 
 async def echo(call):
-    return Answer(call.request)
+    return ReplyBody(call.request)
 
 
 def test_a_slow_call_is_hedged_and_the_loser_is_cancelled():
@@ -82,7 +82,7 @@ def test_when_all_replicas_are_slow_hedges_stop_at_the_budget():
         async def slow(call):
             arrived.append(call.request)
             await release.wait()
-            return Answer(call.request)
+            return ReplyBody(call.request)
 
         async with replicas(slow, slow) as (call, retries):
             calls = asyncio.gather(*(call(bytes([number])) for number in range(200)))
@@ -153,7 +153,7 @@ def test_the_less_loaded_replica_is_preferred(monkeypatch):
 
 def test_the_deadline_reaches_the_server():
     async def time_left(call):
-        return Answer(str(call.deadline - time.monotonic()).encode())
+        return ReplyBody(str(call.deadline - time.monotonic()).encode())
 
     async def main():
         async with replicas(time_left) as (call, _):

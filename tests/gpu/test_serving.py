@@ -96,7 +96,7 @@ FAULT_ON_REQUEST = """
             return pool(self, jobs)
         return pool_or_fail
 
-    for pooler in (host.HostPooler, gpu.StagedPooler):
+    for pooler in (host.HostPooler, gpu.GpuPooler):
         pooler.pool = faulty(pooler.pool)
     """
 

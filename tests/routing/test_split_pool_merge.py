@@ -67,7 +67,7 @@ def look_up(model, shards, request, turn):
         model.schema, model.plan, request.signature(), frozenset(range(len(shards))), turn
     )
     blocks, prepared = [], prepare(route, request)
-    for slot, group in groupby(split(route, prepared), lambda work: work.leg.shard):
+    for slot, group in groupby(split(route, prepared), lambda work: work.kernel_call.shard):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
         checked = [shard.validator.check(decode_bags(bags)) for bags in message.bags]
@@ -154,7 +154,7 @@ def work_for(features, live=(0, 1, 2), turn=0):
 
 
 def shards_called(features, **options):
-    return [work.leg.shard for work in work_for(features, **options)]
+    return [work.kernel_call.shard for work in work_for(features, **options)]
 
 
 def test_a_shard_with_nothing_to_do_is_not_called():

@@ -6,9 +6,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from shardbag.base.errors import NotFound
-from shardbag.transport.admission import Gate, Ticket
+from shardbag.transport.admission import AdmissionQueue, Reservation
 from shardbag.transport.frames import decode_reply_frame, with_field
-from shardbag.transport.outbox import FRAME_BYTES, Answer, Outbox
+from shardbag.transport.outbox import FRAME_BYTES, Outbox, ReplyBody
 from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.v1.stream_pb2 import ReplyFrame
 
@@ -95,24 +95,28 @@ def test_protobuf_reads_what_is_written_by_hand():
 
 
 def test_a_small_reply_passes_a_large_one_and_each_frees_its_place_at_its_end():
-    gate, outbox = Gate("it", 3, 100), Outbox()
+    admission, outbox = AdmissionQueue("it", 3, 100), Outbox()
     large = np.random.default_rng(0).bytes(2 * FRAME_BYTES + 5)
     parts = [memoryview(large)[:9], memoryview(b""), memoryview(large)[9:]]
-    outcomes = [Answer(b"L", parts), Answer(b"s", [memoryview(b"small")]), NotFound("no such")]
+    outcomes = [
+        ReplyBody(b"L", parts),
+        ReplyBody(b"s", [memoryview(b"small")]),
+        NotFound("no such"),
+    ]
     for call_id, each in enumerate(outcomes):
-        (ticket := Ticket()).take(gate, 1)
-        outbox.put(call_id, each, ticket)
+        (reservation := Reservation()).take(admission, 1)
+        outbox.put(call_id, each, reservation)
 
     received, last, frames = [b""] * 3, {}, []
     while outbox:
-        data, tickets = outbox.next_frame(ReplyFrame())
+        data, reservations = outbox.next_frame(ReplyFrame())
         frame = ReplyFrame.FromString(data)
         for reply in frame.replies:
             received[reply.id] += frame.payload[reply.offset : reply.offset + reply.size]
             last[reply.id] = reply.response, reply.code, reply.error
-        for ticket in tickets:
-            ticket.give_back()
-        frames.append(([reply.id for reply in frame.replies], gate.requests))
+        for reservation in reservations:
+            reservation.give_back()
+        frames.append(([reply.id for reply in frame.replies], admission.requests))
     assert frames == [([0], 3), ([1, 2], 1), ([0], 1), ([0], 0)]
     assert received == [large, b"small", b""]
     assert last == {0: (b"L", 0, ""), 1: (b"s", 0, ""), 2: (b"", 5, "no such")}
@@ -121,7 +125,7 @@ def test_a_small_reply_passes_a_large_one_and_each_frees_its_place_at_its_end():
 def test_a_reply_of_two_frames_goes_whole_and_alone():
     outbox, sizes = Outbox(), [1, 2 * FRAME_BYTES, 2]
     for call_id, size in enumerate(sizes):
-        outbox.put(call_id, Answer(b"", [memoryview(bytes(size))]), Ticket())
+        outbox.put(call_id, ReplyBody(b"", [memoryview(bytes(size))]), Reservation())
     frames = [ReplyFrame.FromString(outbox.next_frame(ReplyFrame())[0]) for _ in sizes]
     assert [[reply.size for reply in frame.replies] for frame in frames] == [[n] for n in sizes]
     assert not outbox

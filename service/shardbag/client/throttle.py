@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from shardbag.base.errors import Overloaded
-from shardbag.transport.admission import DEFAULT_MAX_BYTES, Gate
+from shardbag.transport.admission import DEFAULT_MAX_BYTES, AdmissionQueue
 
 _SMALLEST_WINDOW = 16
 # The window widens for as long as answers take less than this part of the timeout.
@@ -23,7 +23,7 @@ class Throttle:
     """
 
     def __init__(self, max_pending: int, timeout: float) -> None:
-        self._gate = Gate("the client", max_pending, DEFAULT_MAX_BYTES)
+        self._admission = AdmissionQueue("the client", max_pending, DEFAULT_MAX_BYTES)
         self._timeout = timeout
         self._window: int | None = None
         self._last_busy = 0.0
@@ -32,7 +32,7 @@ class Throttle:
 
     def enter(self, size: int) -> float:
         """Admit a lookup. Returns its start, for `answered` or `expired`."""
-        pending = self._gate.requests
+        pending = self._admission.requests
         if self._window is not None:
             now = time.monotonic()
             if 2 * pending >= self._window:
@@ -44,13 +44,13 @@ class Throttle:
                     f"the service is overloaded: lookups have missed their deadline of "
                     f"{self._timeout:g} s, and {pending} are still waiting"
                 )
-        self._gate.enter(size)
+        self._admission.enter(size)
         if pending >= _SMALLEST_WINDOW and self._check_due is None:
             self._check_loop()
         return self._unblocked_time()
 
     def leave(self, size: int) -> None:
-        self._gate.leave(size)
+        self._admission.leave(size)
 
     def answered(self, started: float) -> None:
         if self._window is None:
@@ -60,7 +60,7 @@ class Throttle:
 
     def expired(self, started: float, seconds: float) -> None:
         """A call that was given less time than usual says nothing about the queue."""
-        pending = self._gate.requests
+        pending = self._admission.requests
         had_its_time = self._unblocked_time() - started >= self._timeout / 2
         if seconds >= self._timeout and had_its_time and pending > _SMALLEST_WINDOW:
             self._window = max(_SMALLEST_WINDOW, min(self._window or pending, pending // 2))
@@ -78,7 +78,7 @@ class Throttle:
         """Repeats for as long as so many lookups are pending that the window could narrow."""
         self._unblocked_time()
         self._check_due = None
-        if self._gate.requests > _SMALLEST_WINDOW:
+        if self._admission.requests > _SMALLEST_WINDOW:
             pause = _CHECK_SHARE * self._timeout
             self._check_due = time.monotonic() + pause
             asyncio.get_running_loop().call_later(pause, self._check_loop)

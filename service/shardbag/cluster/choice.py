@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardbag.cluster.served_version import View
+from shardbag.cluster.served_version import ServedVersion
 from shardbag.v1.model_pb2 import Activation
 
 
@@ -10,10 +10,12 @@ def later(first: Activation, second: Activation) -> Activation:
     return max(first, second, key=lambda activation: (activation.epoch, activation.version))
 
 
-def best_view(complete: Sequence[View], current: View | None, wanted: Activation) -> View | None:
+def best_version(
+    complete: Sequence[ServedVersion], current: ServedVersion | None, wanted: Activation
+) -> ServedVersion | None:
     """A view that works is left only for a newer or a pinned version, or if it is withdrawn."""
 
-    def rank(view: View) -> tuple[bool, bool, bool, bool, int, bool]:
+    def rank(view: ServedVersion) -> tuple[bool, bool, bool, bool, int, bool]:
         version, is_pinned = view.model.version, wanted.is_pinned
         is_current_version = current is not None and version == current.model.version
         return (

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardbag.base.errors import Error, NotFound, Unavailable
-from shardbag.cluster.choice import best_view, later
+from shardbag.cluster.choice import best_version, later
 from shardbag.cluster.leases import LEASE_SECONDS, Leases, leases_for
-from shardbag.cluster.served_version import Key, View
+from shardbag.cluster.served_version import Key, ServedVersion
 from shardbag.cluster.status_poll import Answer, failure_of, give_up_leases, inquire
 from shardbag.model.model import Model
 from shardbag.request.request import Options
@@ -30,12 +30,12 @@ _FAREWELL_SECONDS = 0.25
 class Cluster:
     def __init__(self, security: Security, on_change: Callable[[], None] = lambda: None) -> None:
         self.peers = Peers(SHARD_STREAM, security, self._attend)
-        self.current: View | None = None
+        self.current: ServedVersion | None = None
         """What lookups get. It stays when a shard is lost, since other requests still work."""
         self.refusals: dict[Connection, str] = {}
         """Why what a connected shard holds cannot be used."""
         self._answers: dict[Connection, Answer] = {}
-        self._views: dict[Key, View] = {}
+        self._views: dict[Key, ServedVersion] = {}
         self._activations: dict[str, Activation] = {}
         """By model id: the latest that any shard has seen, so that a stale one cannot undo it."""
         self._caller = secrets.token_hex(8)
@@ -50,11 +50,11 @@ class Cluster:
     def adopt(self, model: Model) -> None:
         """Start from the model that a router serves, even if some of its shards are lost."""
         if self.current is None:
-            view = View(model)
+            view = ServedVersion(model)
             self.current = self._views.setdefault(view.key, view)
             self._update()
 
-    def view_for(self, options: Options) -> View:
+    def version_for(self, options: Options) -> ServedVersion:
         view = self.current
         if view is None:
             raise Unavailable(self.problem())
@@ -88,7 +88,7 @@ class Cluster:
             self._ask_again()
             await self.wait_until(is_settled, _CATCH_UP_SECONDS)
 
-    def slots_catching_up(self, view: View) -> set[int]:
+    def slots_catching_up(self, view: ServedVersion) -> set[int]:
         """Slots with a working replica of this plan, which loads this version once it is leased."""
         model, slots = view.model, set()
         for connection, answer in self._answers.items():
@@ -104,7 +104,7 @@ class Cluster:
                 slots.add(status.slot)
         return slots
 
-    async def wait_for_slots(self, view: View, slots: set[int]) -> None:
+    async def wait_for_slots(self, view: ServedVersion, slots: set[int]) -> None:
         """Until they hold this version, or another version is served in its place."""
         current = self.current
 
@@ -146,7 +146,7 @@ class Cluster:
             reasons.insert(1, "the shards disagree on the model, the version or the plan")
         return f"no complete model yet: {'; '.join(reasons) or 'no shard has loaded its rows'}"
 
-    def describe_loss(self, view: View, slot: int) -> str:
+    def describe_loss(self, view: ServedVersion, slot: int) -> str:
         loss = f"shard {slot} of {len(view.slots)} has no live replica"
         for connection, status in self.statuses.items():
             if status.model_id != view.model.id and status.slot == slot:
@@ -158,7 +158,7 @@ class Cluster:
                 return f"{loss}; {connection.address} failed to load {failure}"
         return loss
 
-    def _named(self, version: int) -> View | None:
+    def _named(self, version: int) -> ServedVersion | None:
         """A version that is in use stays known when a shard is lost, as the current one does."""
         if self.current is None or version == self.current.model.version:
             return self.current
@@ -221,7 +221,7 @@ class Cluster:
         self._seat_replicas()
         complete = self._complete()
         model_id = (self.current or complete[0]).model.id if complete else ""
-        best = best_view(complete, self.current, self._activations.get(model_id, Activation()))
+        best = best_version(complete, self.current, self._activations.get(model_id, Activation()))
         if best is not None and best is not self.current and self._may_move_to(best):
             self.current, model = best, best.model
             log.info(
@@ -256,7 +256,7 @@ class Cluster:
             if not is_known and view is not self.current and not _is_pinned(view):
                 del self._views[key]
 
-    def _may_move_to(self, view: View) -> bool:
+    def _may_move_to(self, view: ServedVersion) -> bool:
         """Not before every slot has promised to keep it, unless there is nothing to lose."""
         if self.current is None or not self.current.is_complete:
             return True
@@ -270,16 +270,16 @@ class Cluster:
         for connection in self.peers.usable():
             connection.news.set()
 
-    def _ours(self) -> list[View]:
+    def _ours(self) -> list[ServedVersion]:
         """Once a model is being served, no other one takes its place."""
         views, current = self._views.values(), self.current
         return [view for view in views if current is None or view.model.id == current.model.id]
 
-    def _complete(self) -> list[View]:
+    def _complete(self) -> list[ServedVersion]:
         return [view for view in self._ours() if view.is_complete]
 
 
-def _is_pinned(view: View) -> bool:
+def _is_pinned(view: ServedVersion) -> bool:
     return view.pinned_until > time.monotonic()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardbag.cluster.served_version import View
+from shardbag.cluster.served_version import ServedVersion
 from shardbag.v1.model_pb2 import VERSION_STATE_FAILED, VERSION_STATE_READY, ShardStatus
 from shardbag.v1.shards_pb2 import StatusRequest
 
@@ -31,7 +31,7 @@ class Leases(NamedTuple):
 
 
 def leases_for(
-    current: View | None, used: Iterable[View], statuses: Iterable[ShardStatus]
+    current: ServedVersion | None, used: Iterable[ServedVersion], statuses: Iterable[ShardStatus]
 ) -> Leases:
     versions = {view.model.version_uid: view.model.version for view in used}
     if current is None:

@@ -14,8 +14,8 @@ Key = tuple[str, str]
 """A version's uid and a plan's id."""
 
 
-class View:
-    def __init__(self, model: Model, others: Iterable["View"] = ()) -> None:
+class ServedVersion:
+    def __init__(self, model: Model, others: Iterable["ServedVersion"] = ()) -> None:
         """It shares the routes of any of `others` that has the same tables and plan."""
         self.model = model
         self.key: Key = model.version_uid, model.plan.id

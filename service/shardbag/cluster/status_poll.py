@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardbag.base.errors import Error, Unavailable
-from shardbag.cluster.served_version import Key, View
+from shardbag.cluster.served_version import Key, ServedVersion
 from shardbag.fanout.hedged_call import exchange
 from shardbag.messages.models import decode_model
 from shardbag.model.model import Model
@@ -23,18 +23,18 @@ class Answer(NamedTuple):
     asked_at: float
     leased: frozenset[str]
     """The uids that the question leased. Those of them that are ready will stay."""
-    ready: dict[Key, View]
+    ready: dict[Key, ServedVersion]
     refusal: Error | None
     """Why a version that it holds cannot be used."""
 
 
 async def inquire(
-    connection: Connection, request: shards_pb2.StatusRequest, known: Mapping[Key, View]
+    connection: Connection, request: shards_pb2.StatusRequest, known: Mapping[Key, ServedVersion]
 ) -> Answer:
     asked_at = time.monotonic()
     reply = await _control(connection, stream_pb2.METHOD_STATUS, request.SerializeToString())
     status, refusal = parse(ShardStatus, reply), None
-    ready: dict[Key, View] = {}
+    ready: dict[Key, ServedVersion] = {}
     for held in status.versions:
         if held.state != VERSION_STATE_READY:
             continue
@@ -49,14 +49,16 @@ async def inquire(
     return Answer(status, asked_at, leased, ready, refusal)
 
 
-async def _view(connection: Connection, held: HeldVersion, known: Mapping[Key, View]) -> View:
+async def _view(
+    connection: Connection, held: HeldVersion, known: Mapping[Key, ServedVersion]
+) -> ServedVersion:
     """Most versions are described by an earlier one, which saves a call and a check of the plan."""
     alike = [view for view in known.values() if view.description_id == held.description_id]
     if alike and held.description_id:
         model = replace(alike[0].model, version=held.version, version_uid=held.version_uid)
     else:
         model = await _describe(connection, held)
-    view = View(model, alike or known.values())
+    view = ServedVersion(model, alike or known.values())
     view.description_id = held.description_id
     return view
 

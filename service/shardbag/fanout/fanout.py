@@ -10,8 +10,8 @@ import numpy as np
 
 from shardbag.base.errors import DeadlineExceeded, NotFound, Unavailable
 from shardbag.cluster.cluster import Cluster
-from shardbag.cluster.served_version import View
-from shardbag.fanout.hedged_call import Exchange, RetryBudget
+from shardbag.cluster.served_version import ServedVersion
+from shardbag.fanout.hedged_call import HedgedCall, RetryBudget
 from shardbag.messages.pools import decode_blocks, encode_pool_request
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
@@ -60,7 +60,7 @@ class Fanout:
         self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
         if not request.parts:
             return 0
-        route = self._cluster.view_for(request.options).route(request.signature())
+        route = self._cluster.version_for(request.options).route(request.signature())
         self.limits.check_reply_bytes(size := route.reply_bytes(request))
         return size
 
@@ -69,7 +69,7 @@ class Fanout:
         if not request.parts and self._cluster.current is None:
             return _dense_before_any_model(request)
         lost: dict[int, Unavailable] = {}
-        view = self._cluster.view_for(request.options)
+        view = self._cluster.version_for(request.options)
         is_patient = True
         while True:
             try:
@@ -81,12 +81,12 @@ class Fanout:
                 lost, is_patient = {}, False
             # Another shard may hold a copy of the tables, or another plan may have taken over.
             # The whole lookup starts again, so that its answer comes from a single version.
-            if (newer := self._cluster.view_for(request.options)) is not view:
+            if (newer := self._cluster.version_for(request.options)) is not view:
                 view, lost = newer, {}
 
     async def _attempt(
         self,
-        view: View,
+        view: ServedVersion,
         lost: dict[int, Unavailable],
         request: Request,
         deadline: float,
@@ -106,11 +106,11 @@ class Fanout:
             prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
         if len(live) < len(view.slots):
-            needed = {item.leg.shard for item in work} - live
+            needed = {item.kernel_call.shard for item in work} - live
             if is_patient and needed and needed <= self._cluster.slots_catching_up(view):
                 raise _SlotsBehind(needed)
             missing = self._missing(view, route, request, work, live, lost)
-            work = [item for item in work if item.leg.shard in live]
+            work = [item for item in work if item.kernel_call.shard in live]
         sent = time.monotonic()
         blocks = await self._gather(view, work, request, deadline)
         gathered = time.monotonic()
@@ -125,7 +125,7 @@ class Fanout:
 
     def _missing(
         self,
-        view: View,
+        view: ServedVersion,
         route: Route,
         request: Request,
         work: list[Work],
@@ -133,9 +133,9 @@ class Fanout:
         lost: dict[int, Unavailable],
     ) -> list[str]:
         """The outputs that need a lost shard. Unless the caller allows that, it is an error."""
-        stranded = [item for item in work if item.leg.shard not in live]
+        stranded = [item for item in work if item.kernel_call.shard not in live]
         if stranded and not request.options.allow_partial:
-            slot = stranded[0].leg.shard
+            slot = stranded[0].kernel_call.shard
             cause = f" ({lost[slot]})" if slot in lost else ""
             needed = f"output {outputs_touched(stranded[0])[0]!r} needs it"
             raise Unavailable(f"{self._cluster.describe_loss(view, slot)}{cause}, and {needed}")
@@ -143,15 +143,15 @@ class Fanout:
         return [output.name for output in route.outputs if output.name in affected]
 
     async def _gather(
-        self, view: View, work: list[Work], request: Request, deadline: float
+        self, view: ServedVersion, work: list[Work], request: Request, deadline: float
     ) -> list[Block]:
         calls = []
         try:
-            for slot, group in groupby(work, lambda item: item.leg.shard):
+            for slot, group in groupby(work, lambda item: item.kernel_call.shard):
                 items = list(group)
                 message = encode_pool_request(view.model, slot, items)
                 call = Outgoing(METHOD_POOL, message, deadline, request.request_ids)
-                calls.append((slot, items, Exchange(view.slots[slot].copy, call, self._budget)))
+                calls.append((slot, items, HedgedCall(view.slots[slot].copy, call, self._budget)))
             blocks = []
             for slot, items, exchange in calls:
                 try:

@@ -49,7 +49,7 @@ class RetryBudget:
         return max(_MIN_HEDGE_SECONDS, _HEDGE_AFTER_MEANS * usual)
 
 
-class Exchange:
+class HedgedCall:
     """Tries each replica at most once. Whoever awaits `answer` must `cancel` it afterwards."""
 
     def __init__(
@@ -153,7 +153,7 @@ def _preference(connection: Connection) -> tuple[bool, int, float]:
 async def exchange(
     replicas: Callable[[], Sequence[Connection]], call: Outgoing, budget: RetryBudget | None = None
 ) -> Received:
-    attempt = Exchange(replicas, call, budget or RetryBudget())
+    attempt = HedgedCall(replicas, call, budget or RetryBudget())
     try:
         return await attempt.answer
     finally:

@@ -10,7 +10,7 @@ from shardbag.messages.lookups import INT32, VALUE_TYPES
 from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput
 from shardbag.transport.connection import Received
 from shardbag.transport.frames import raw_bytes
-from shardbag.transport.outbox import Answer
+from shardbag.transport.outbox import ReplyBody
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16
 
@@ -18,7 +18,7 @@ from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16
 _WORTH_KEEPING = 2**18
 
 
-def encode_response(pooled: Pooled, inline_sequences: bool) -> Answer:
+def encode_response(pooled: Pooled, inline_sequences: bool) -> ReplyBody:
     """The response without its values, and the values."""
     rest = pb.LookupResponse(
         batch_size=len(pooled.values),
@@ -38,7 +38,7 @@ def encode_response(pooled: Pooled, inline_sequences: bool) -> Answer:
         else:
             arrays.append(values)
     head = _encode_outputs(tuple(pooled.keys), tuple(pooled.dims))
-    return Answer(head + rest.SerializeToString(), list(map(raw_bytes, arrays)))
+    return ReplyBody(head + rest.SerializeToString(), list(map(raw_bytes, arrays)))
 
 
 @lru_cache(maxsize=64)

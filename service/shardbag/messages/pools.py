@@ -66,5 +66,7 @@ def decode_blocks(work: Sequence[Work], data: memoryview) -> list[Block]:
             blocks.append((item, np.ndarray((rows, columns), dtype, data, offset)))
         offset = end
     if offset != len(data):
-        raise Error(f"shard {work[0].leg.shard} sent {len(data)} bytes in place of {offset}")
+        raise Error(
+            f"shard {work[0].kernel_call.shard} sent {len(data)} bytes in place of {offset}"
+        )
     return blocks

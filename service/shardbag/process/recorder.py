@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from shardbag.process.instruments import SECONDS, Histogram
-from shardbag.transport.admission import Gate
+from shardbag.transport.admission import AdmissionQueue
 from shardbag.transport.status import OUTCOMES, message_of, outcome_of
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,10 @@ _LINES_PER_SECOND = 20
 _IDS_PER_LINE = 256
 
 
-class Ledger:
-    def __init__(self, prefix: str, registry: CollectorRegistry, gate: Gate, slow: float) -> None:
+class RequestRecorder:
+    def __init__(
+        self, prefix: str, registry: CollectorRegistry, admission: AdmissionQueue, slow: float
+    ) -> None:
         requests = Counter(
             f"{prefix}_requests", "Requests, by outcome.", ["outcome"], registry=registry
         )
@@ -30,10 +32,14 @@ class Ledger:
             SECONDS,
         ).series()
         for name, text, read in (
-            ("queued_requests", "Requests held now.", lambda: gate.requests),
-            ("queued_bytes", "Bytes of the requests held now, with replies.", lambda: gate.bytes),
-            ("max_queued_requests", "The limit on requests held.", lambda: gate.max_requests),
-            ("max_queued_bytes", "The limit on bytes held.", lambda: gate.max_bytes),
+            ("queued_requests", "Requests held now.", lambda: admission.requests),
+            (
+                "queued_bytes",
+                "Bytes of the requests held now, with replies.",
+                lambda: admission.bytes,
+            ),
+            ("max_queued_requests", "The limit on requests held.", lambda: admission.max_requests),
+            ("max_queued_bytes", "The limit on bytes held.", lambda: admission.max_bytes),
         ):
             Gauge(f"{prefix}_{name}", text, registry=registry).set_function(read)
         self._slow_seconds = slow

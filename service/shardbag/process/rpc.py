@@ -12,10 +12,10 @@ from shardbag.base.errors import Error, Unauthenticated, Unavailable
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
 from shardbag.transport.addresses import Address
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 from shardbag.transport.channels import MAX_QUEUED_HEADER, server_options
 from shardbag.transport.frames import with_field
-from shardbag.transport.outbox import Answer
+from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Context, Handler, Incoming, Responder, deadline_after
 from shardbag.transport.security import Security
 from shardbag.transport.status import message_of, status_of
@@ -107,15 +107,15 @@ class RpcServer:
 
     def _unary(self, method: int) -> Callable[[bytes, Context], Awaitable[bytes]]:
         async def answer(request: bytes, context: Context) -> bytes:
-            ticket, remaining = Ticket(), context.time_remaining()
+            reservation, remaining = Reservation(), context.time_remaining()
             # Runs once the reply has gone out, so that one that is not read still counts.
-            context.add_done_callback(lambda _: ticket.give_back())  # type: ignore[arg-type]
+            context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
             deadline = deadline_after(None if remaining is None else max(remaining, 1e-6))
             given = _header(context.invocation_metadata(), "x-request-id")
-            incoming = Incoming(method, request, deadline, [given] if given else [], ticket)
+            incoming = Incoming(method, request, deadline, [given] if given else [], reservation)
             try:
                 outcome = self._handler(incoming)
-                response, data = outcome if isinstance(outcome, Answer) else await outcome
+                response, data = outcome if isinstance(outcome, ReplyBody) else await outcome
             except Exception as error:
                 await _abort(context, error)
             return (

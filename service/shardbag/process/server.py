@@ -11,11 +11,11 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disabl
 
 from shardbag.process.http import HttpServer, make_app
 from shardbag.process.ports import listen
-from shardbag.process.recorder import Ledger
+from shardbag.process.recorder import RequestRecorder
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.transport.addresses import Address
-from shardbag.transport.admission import Gate
+from shardbag.transport.admission import AdmissionQueue
 from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.responder import Handler
 
@@ -55,8 +55,12 @@ class Server:
         ProcessCollector(namespace="shardbag", registry=self.registry)
         ready = Gauge(f"{metric_prefix}_ready", "1 while /readyz is 200.", registry=self.registry)
         ready.set_function(lambda: not self._unready())
-        self.gate = Gate(name, settings.max_queued_requests, settings.max_queued_bytes)
-        self.ledger = Ledger(metric_prefix, self.registry, self.gate, settings.slow_seconds)
+        self.admission = AdmissionQueue(
+            name, settings.max_queued_requests, settings.max_queued_bytes
+        )
+        self.recorder = RequestRecorder(
+            metric_prefix, self.registry, self.admission, settings.slow_seconds
+        )
 
         self.app = make_app(self.registry, self._unready)
         self._listener = listen(settings.host, settings.http_port, "--http-port")

@@ -27,7 +27,7 @@ class Signature(NamedTuple):
     weighted: tuple[bool | None, ...]
     """None for a part with no ids: on the wire, its no weights look like any other's."""
     options: Options
-    panes: tuple[int, ...] | None
+    groups: tuple[int, ...] | None
     """For a variable batch: a number for each part, shared by parts of one batch size."""
 
 
@@ -69,14 +69,14 @@ class Request:
             self.num_ids += len(part.values)
 
     def signature(self) -> Signature:
-        keys, weighted, panes = [], [], None
+        keys, weighted, groups = [], [], None
         for part in self.parts:
             keys.append(part.keys)
             weighted.append(part.weights is not None if len(part.values) else None)
         if self.is_variable:
             numbers: dict[int, int] = {}
-            panes = tuple(numbers.setdefault(part.batch_size, len(numbers)) for part in self.parts)
-        return Signature(tuple(keys), tuple(weighted), self.options, panes)
+            groups = tuple(numbers.setdefault(part.batch_size, len(numbers)) for part in self.parts)
+        return Signature(tuple(keys), tuple(weighted), self.options, groups)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from shardbag.request.request import Request
 from shardbag.request.request_ids import new_request_id
 from shardbag.router.router import Router
 from shardbag.routing.selection import Selected
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 
 MAX_BAGS_AND_IDS = 2048
 MAX_VALUES = 2**20
@@ -31,7 +31,7 @@ async def explain(router: Router, request: Request, deadline: float) -> dict[str
         return {"version": pooled.version, "outputs": []}
     options = request.options._replace(version=pooled.version, dtype="fp32", unpooled=True)
     unpooled = Request(request.parts, request.batch_size, options, (), request.is_variable)
-    view = router.cluster.view_for(options)
+    view = router.cluster.version_for(options)
     route = view.route(request.signature())
     count = sum(shown[output.feature] * output.table.embedding_dim for output in route.outputs)
     if count > MAX_VALUES:
@@ -66,12 +66,12 @@ def _ids_shown(request: Request) -> Counter[str]:
 
 
 async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:
-    ticket = Ticket()
+    reservation = Reservation()
     try:
         ids = request.request_ids or (new_request_id(),)
-        return await router.lookup(lambda: request, 8 * request.num_ids, deadline, ids, ticket)
+        return await router.lookup(lambda: request, 8 * request.num_ids, deadline, ids, reservation)
     finally:
-        ticket.give_back()
+        reservation.give_back()
 
 
 def _bags(

@@ -23,7 +23,7 @@ from shardbag.request.request_ids import new_request_id
 from shardbag.router.explain import explain
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, deadline_after
 
 _DISCARD_SECONDS = 5
@@ -40,14 +40,16 @@ def add_routes(router: Router) -> None:
     async def lookup(http: Request) -> Response:
         with _named(http) as request_id:
             request, size, deadline = await _read_lookup(router, http, request_id)
-            ticket = Ticket()
+            reservation = Reservation()
             try:
-                pooled = await router.lookup(lambda: request, size, deadline, (request_id,), ticket)
+                pooled = await router.lookup(
+                    lambda: request, size, deadline, (request_id,), reservation
+                )
                 chunks = write_answer(pooled, request.options.allow_partial)
             except BaseException:
-                ticket.give_back()
+                reservation.give_back()
                 raise
-        return _Answer(chunks, request_id, ticket)
+        return _Answer(chunks, request_id, reservation)
 
     @app.post("/v1/explain")
     async def explanation(http: Request) -> Response:
@@ -86,7 +88,7 @@ def _named(http: Request) -> Iterator[str]:
 
 async def _read_lookup(router: Router, http: Request, request_id: str) -> tuple[Lookup, int, float]:
     """The lookup, its size in bytes, and its deadline."""
-    with router.server.ledger.counting_failure((request_id,)):
+    with router.server.recorder.counting_failure((request_id,)):
         body = await _read_body(router, http)
         fields = await asyncio.to_thread(read_fields, body)
         request = await asyncio.to_thread(request_from, fields, request_id)
@@ -96,13 +98,13 @@ async def _read_lookup(router: Router, http: Request, request_id: str) -> tuple[
 
 async def _read_body(router: Router, http: Request) -> bytearray:
     """The body, which counts towards the queue's bytes while it arrives."""
-    body, chunks, ticket = bytearray(), http.stream(), Ticket()
+    body, chunks, reservation = bytearray(), http.stream(), Reservation()
     declared = http.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else router.limits.max_request_bytes
     try:
         _check_encoding(http)
         _check_size(router, size)
-        ticket.take(router.server.gate, size)
+        reservation.take(router.server.admission, size)
         async with asyncio.timeout(DEFAULT_TIMEOUT_SECONDS):
             async for chunk in chunks:
                 _check_size(router, len(body) + len(chunk))
@@ -114,7 +116,7 @@ async def _read_body(router: Router, http: Request) -> bytearray:
             await _discard(chunks)
         raise
     finally:
-        ticket.give_back()
+        reservation.give_back()
     return body
 
 
@@ -144,9 +146,9 @@ def _check_size(router: Router, size: int) -> None:
 class _Answer(StreamingResponse):
     """Keeps its place in the queue until it has been sent, or given up on."""
 
-    def __init__(self, chunks: Iterator[str], request_id: str, ticket: Ticket) -> None:
+    def __init__(self, chunks: Iterator[str], request_id: str, reservation: Reservation) -> None:
         super().__init__(chunks, headers={"X-Request-Id": request_id}, media_type=Json.media_type)
-        self._ticket = ticket
+        self._reservation = reservation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Any) -> None:
@@ -155,7 +157,7 @@ class _Answer(StreamingResponse):
         try:
             await super().__call__(scope, receive, send_in_time)
         finally:
-            self._ticket.give_back()
+            self._reservation.give_back()
 
 
 def _describe_model(model: Model) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from shardbag.request.request import Limits, Options, Request
 from shardbag.request.request_ids import new_request_id
 from shardbag.request.variable import expand
 from shardbag.router.metrics import RouterMetrics
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.frames import parse
-from shardbag.transport.outbox import Answer
+from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Incoming
 from shardbag.v1 import embeddings_pb2, stream_pb2
 
@@ -60,7 +60,7 @@ class Router:
             await self.cluster.close()
 
     def model(self, name: str | None = None, version: int | None = None) -> Model:
-        return self.cluster.view_for(Options(name, version)).model
+        return self.cluster.version_for(Options(name, version)).model
 
     def describe(self) -> embeddings_pb2.Cluster:
         return describe_cluster(self.cluster, self.limits)
@@ -71,20 +71,20 @@ class Router:
         size: int,
         deadline: float,
         request_ids: tuple[str, ...],
-        ticket: Ticket,
+        reservation: Reservation,
     ) -> Pooled:
         """Run one request of `size` bytes, whichever front it came through."""
-        started, gate, ledger = time.monotonic(), self.server.gate, self.server.ledger
+        started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
         try:
-            gate.check(size)  # Before any work, so that refusing stays cheap.
+            admission.check(size)  # Before any work, so that refusing stays cheap.
             request = decode()
             if request.options.version is not None:
-                gate.enter(size)  # It may wait here, and no queue is without a bound.
+                admission.enter(size)  # It may wait here, and no queue is without a bound.
                 try:
                     await self.cluster.catch_up(request.options.version)
                 finally:
-                    gate.leave(size)
-            ticket.take(gate, size + self._fanout.reply_bytes(request))
+                    admission.leave(size)
+            reservation.take(admission, size + self._fanout.reply_bytes(request))
             self._metrics.decoded(time.monotonic() - started)
             pooled = await self._batcher.lookup(request, deadline)
             if request.inverse is not None:
@@ -92,12 +92,12 @@ class Router:
         except BaseException as error:
             # A client sends such a batch again in parts, and its lookups are counted then.
             if len(request_ids) == 1 or not may_concern_only_some(error):
-                ledger.failed(started, request_ids, error, len(request_ids))
+                recorder.failed(started, request_ids, error, len(request_ids))
             raise
-        ledger.succeeded(started, request_ids, len(request_ids))
+        recorder.succeeded(started, request_ids, len(request_ids))
         return pooled
 
-    async def _handle(self, call: Incoming) -> Answer:
+    async def _handle(self, call: Incoming) -> ReplyBody:
         if call.method in (stream_pb2.METHOD_LOOKUP, _UNARY_LOOKUP):
             ids = tuple(call.request_ids) or (new_request_id(),)
             pooled = await self.lookup(
@@ -105,7 +105,7 @@ class Router:
                 len(call.request),
                 call.deadline,
                 ids,
-                call.ticket,
+                call.reservation,
             )
             return encode_response(pooled, inline_sequences=call.method == _UNARY_LOOKUP)
         if call.method == stream_pb2.METHOD_GET_MODEL:
@@ -113,11 +113,11 @@ class Router:
             version = wanted.version if wanted.HasField("version") else None
             if version is not None:
                 await self.cluster.catch_up(version)
-            return Answer(
+            return ReplyBody(
                 encode_model(self.model(wanted.model or None, version)).SerializeToString()
             )
         if call.method == stream_pb2.METHOD_GET_CLUSTER:
-            return Answer(self.describe().SerializeToString())
+            return ReplyBody(self.describe().SerializeToString())
         raise InvalidRequest(f"a router has no method {call.method}")
 
     def _cluster_changed(self) -> None:

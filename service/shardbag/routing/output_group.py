@@ -38,11 +38,11 @@ class _Lookup(NamedTuple):
     column: int
 
 
-class Leg:
+class KernelCall:
     """One kernel call on one shard: some keys of one part, each looked up in one piece."""
 
-    def __init__(self, pane: int, kind: _Kind, lookups: list[_Lookup], half: bool) -> None:
-        self.pane, self.shard, self.part = pane, kind.shard, kind.part
+    def __init__(self, group: int, kind: _Kind, lookups: list[_Lookup], half: bool) -> None:
+        self.group, self.shard, self.part = group, kind.shard, kind.part
         self.weighted, self.is_raw = kind.weighted, kind.is_raw
         self.unfinished = kind.unfinished
         """Its reply goes to the fp32 sums that are narrowed to fp16 last."""
@@ -63,7 +63,7 @@ class Leg:
         """Set where one indexed assignment can do the work of many copies."""
 
 
-class Pane:
+class OutputGroup:
     """Outputs with the same number of bags, side by side."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Pane:
                 calls[kind].append(_Lookup(output, piece, plan.positions[piece], column))
                 seen[piece.shard] += 1
         in_order = sorted(calls, key=lambda kind: (kind.shard, kind.nth_piece))
-        self.legs = [Leg(index, kind, calls[kind], half) for kind in in_order]
+        self.kernel_calls = [KernelCall(index, kind, calls[kind], half) for kind in in_order]
 
 
 def _copies(spans: Iterable[tuple[int, int]]) -> list[Copy]:

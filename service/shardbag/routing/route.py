@@ -9,7 +9,7 @@ from shardbag.model.cost import expected_work
 from shardbag.model.plan import Piece, Plan
 from shardbag.model.schema import Schema
 from shardbag.request.request import Request, Signature
-from shardbag.routing.output_group import Pane
+from shardbag.routing.output_group import OutputGroup
 from shardbag.routing.rewrite import plan_rewrites
 from shardbag.routing.selection import Selected, select_outputs
 
@@ -32,24 +32,26 @@ class Route:
         self.keys = [output.name for output in pooled]
         self.dims = [output.table.embedding_dim for output in pooled]
         half = signature.options.dtype == "fp16"
-        self.is_variable = signature.panes is not None
+        self.is_variable = signature.groups is not None
         self.value_bytes = 2 if half else 4
         self.pieces = _choose_pieces(outputs, plan, live, turn)
         self.takes_turns = all(plan.sharding(out.table) == "data_parallel" for out in outputs)
         self.row_limits = _row_limits(outputs, signature)
         self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
 
-        # Pooled outputs of one batch size share a pane. Without variable batches, that is all.
-        pane_of_part = signature.panes or (0,) * len(signature.keys)
-        members: list[list[Selected]] = [[] for _ in range(max(pane_of_part, default=0) + 1)]
+        # Pooled outputs of one batch size share a group. Without variable batches, that is all.
+        group_of_part = signature.groups or (0,) * len(signature.keys)
+        members: list[list[Selected]] = [[] for _ in range(max(group_of_part, default=0) + 1)]
         for output in pooled:
-            members[pane_of_part[output.part]].append(rewritten[output.name])
+            members[group_of_part[output.part]].append(rewritten[output.name])
         self.sequences = [rewritten[out.name] for out in outputs if out.table.pooling == "none"]
         for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
             members.append([output._replace(part=part, key=0)])
-        self.panes = [Pane(n, each, plan, self.pieces, half) for n, each in enumerate(members)]
-        legs = [leg for pane in self.panes for leg in pane.legs]
-        self.legs = sorted(legs, key=lambda leg: leg.shard)
+        self.groups = [
+            OutputGroup(n, each, plan, self.pieces, half) for n, each in enumerate(members)
+        ]
+        kernel_calls = [kernel_call for group in self.groups for kernel_call in group.kernel_calls]
+        self.kernel_calls = sorted(kernel_calls, key=lambda kernel_call: kernel_call.shard)
 
         self._sample_bytes = sum(self.dims) * self.value_bytes
         self._row_bytes = [

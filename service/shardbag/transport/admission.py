@@ -6,13 +6,13 @@ DEFAULT_MAX_REQUESTS = 1024
 DEFAULT_MAX_BYTES = 2**30
 
 
-class Gate:
+class AdmissionQueue:
     def __init__(self, owner: str, max_requests: int, max_bytes: int) -> None:
         self.owner, self.max_requests, self.max_bytes = owner, max_requests, max_bytes
         self.requests = self.bytes = 0
 
     def check(self, size: int) -> None:
-        """Refuse a request for which there is no room. An empty gate has room for any."""
+        """Refuse a request for which there is no room. An empty queue has room for any."""
         if self.requests >= self.max_requests:
             raise Overloaded(
                 f"{self.owner} is overloaded: it holds its limit of {self.max_requests} requests"
@@ -33,20 +33,20 @@ class Gate:
         self.bytes -= size
 
 
-class Ticket:
-    """A request's place in a gate. Its handler takes it, and whoever sends the reply returns it."""
+class Reservation:
+    """A request's place in a queue. Its handler takes it, and the reply's sender returns it."""
 
-    __slots__ = ("_gate", "_size")
+    __slots__ = ("_admission", "_size")
 
     def __init__(self) -> None:
-        self._gate: Gate | None = None
+        self._admission: AdmissionQueue | None = None
         self._size = 0
 
-    def take(self, gate: Gate, size: int) -> None:
-        gate.enter(size)
-        self._gate, self._size = gate, size
+    def take(self, admission: AdmissionQueue, size: int) -> None:
+        admission.enter(size)
+        self._admission, self._size = admission, size
 
     def give_back(self) -> None:
-        if self._gate is not None:
-            self._gate.leave(self._size)
-            self._gate = None
+        if self._admission is not None:
+            self._admission.leave(self._size)
+            self._admission = None

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 from shardbag.transport.frames import PAYLOAD_PADDING, with_field
 from shardbag.transport.status import message_of, status_of
 from shardbag.v1.stream_pb2 import ReplyFrame
@@ -14,18 +14,20 @@ FRAME_BYTES = 4 * 2**20
 _WHOLE_BYTES = 2 * FRAME_BYTES
 
 
-class Answer(NamedTuple):
+class ReplyBody(NamedTuple):
     response: bytes = b""
     data: Sequence[memoryview] = ()
 
 
 class _Waiting:
-    __slots__ = ("call_id", "chunks", "error", "left", "response", "ticket", "total")
+    __slots__ = ("call_id", "chunks", "error", "left", "reservation", "response", "total")
 
-    def __init__(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
-        self.call_id, self.ticket = call_id, ticket
+    def __init__(
+        self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation
+    ) -> None:
+        self.call_id, self.reservation = call_id, reservation
         self.error = outcome if isinstance(outcome, Exception) else None
-        self.response, data = outcome if isinstance(outcome, Answer) else Answer()
+        self.response, data = outcome if isinstance(outcome, ReplyBody) else ReplyBody()
         self.chunks = deque(data)
         self.left = self.total = sum(map(len, data))
 
@@ -51,16 +53,16 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._whole) + len(self._in_parts)
 
-    def put(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
-        waiting = _Waiting(call_id, outcome, ticket)
+    def put(self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation) -> None:
+        waiting = _Waiting(call_id, outcome, reservation)
         (self._whole if waiting.total <= _WHOLE_BYTES else self._in_parts).append(waiting)
 
-    def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Ticket]]:
-        """Fill and encode `frame`. Also returns the tickets of the replies that end in it."""
+    def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Reservation]]:
+        """Fill and encode `frame`. Also returns the reservations of the replies that end in it."""
         self._parts_turn = bool(self._in_parts) and not (self._parts_turn and self._whole)
         queue = self._in_parts if self._parts_turn else self._whole
         payload: list[bytes | memoryview] = [PAYLOAD_PADDING]
-        used, tickets = 0, []
+        used, reservations = 0, []
         while queue:
             waiting = queue[0]
             size = min(waiting.left, FRAME_BYTES) if self._parts_turn else waiting.left
@@ -77,11 +79,11 @@ class Outbox:
             if waiting.error is not None:
                 reply.code, reply.error = status_of(waiting.error).number, message_of(waiting.error)
             reply.response = waiting.response
-            tickets.append(queue.popleft().ticket)
+            reservations.append(queue.popleft().reservation)
         rest = frame.SerializeToString()
-        return with_field(ReplyFrame.PAYLOAD_FIELD_NUMBER, payload, rest), tickets
+        return with_field(ReplyFrame.PAYLOAD_FIELD_NUMBER, payload, rest), reservations
 
     def discard(self) -> None:
         for queue in (self._whole, self._in_parts):
             while queue:
-                queue.pop().ticket.give_back()
+                queue.pop().reservation.give_back()

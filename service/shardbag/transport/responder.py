@@ -10,10 +10,10 @@ import grpc
 
 from shardbag.base.errors import Error, InvalidRequest, Overloaded
 from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
-from shardbag.transport.admission import Ticket
+from shardbag.transport.admission import Reservation
 from shardbag.transport.connection import MAX_CALLS_PER_FRAME
 from shardbag.transport.frames import parse
-from shardbag.transport.outbox import Answer, Outbox
+from shardbag.transport.outbox import Outbox, ReplyBody
 from shardbag.v1.stream_pb2 import Call, CallFrame, ReplyFrame
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -28,10 +28,10 @@ class Incoming(NamedTuple):
     request: bytes
     deadline: float
     request_ids: Sequence[str]
-    ticket: Ticket
+    reservation: Reservation
 
 
-Handler = Callable[[Incoming], Answer | Coroutine[Any, Any, Answer]]
+Handler = Callable[[Incoming], ReplyBody | Coroutine[Any, Any, ReplyBody]]
 """One that has the answer at once returns it, which saves a task."""
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -43,7 +43,7 @@ def deadline_after(seconds: float | None) -> float:
 class Responder:
     def __init__(self, context: Context, handler: Handler, max_request_bytes: int) -> None:
         self._context, self._handler = context, handler
-        self._running: dict[int, asyncio.Task[Answer]] = {}
+        self._running: dict[int, asyncio.Task[ReplyBody]] = {}
         self._outbox = Outbox()
         self._frame = ReplyFrame(hello={"max_request_bytes": max_request_bytes})
         self._has_output = asyncio.Event()
@@ -106,39 +106,47 @@ class Responder:
         return calls
 
     def _start(self, call: Call) -> None:
-        call_id, ticket, deadline = call.id, Ticket(), deadline_after(call.timeout_us / 1e6)
+        call_id, reservation, deadline = (
+            call.id,
+            Reservation(),
+            deadline_after(call.timeout_us / 1e6),
+        )
         try:
             answer = self._handler(
-                Incoming(call.method, call.request, deadline, call.request_ids, ticket)
+                Incoming(call.method, call.request, deadline, call.request_ids, reservation)
             )
         except Exception as error:
-            self._reply(call_id, error, ticket)
+            self._reply(call_id, error, reservation)
             return
-        if isinstance(answer, Answer):
-            self._reply(call_id, answer, ticket)
+        if isinstance(answer, ReplyBody):
+            self._reply(call_id, answer, reservation)
         else:
             task = self._running[call_id] = asyncio.create_task(answer)
-            task.add_done_callback(partial(self._finish, call_id, ticket))
+            task.add_done_callback(partial(self._finish, call_id, reservation))
 
-    def _finish(self, call_id: int, ticket: Ticket, task: asyncio.Task[Answer]) -> None:
+    def _finish(
+        self, call_id: int, reservation: Reservation, task: asyncio.Task[ReplyBody]
+    ) -> None:
         error = Error("the call was cancelled") if task.cancelled() else task.exception()
         if self._running.get(call_id) is not task:  # Its caller has withdrawn it, or has gone.
-            ticket.give_back()
+            reservation.give_back()
             return
         del self._running[call_id]
-        self._reply(call_id, error if isinstance(error, Exception) else task.result(), ticket)
+        self._reply(call_id, error if isinstance(error, Exception) else task.result(), reservation)
 
-    def _reply(self, call_id: int, outcome: Answer | Exception, ticket: Ticket) -> None:
+    def _reply(
+        self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation
+    ) -> None:
         if isinstance(outcome, Exception):
             outcome.__traceback__ = None  # Its frames would keep the request alive.
-        self._outbox.put(call_id, outcome, ticket)
+        self._outbox.put(call_id, outcome, reservation)
         self._has_output.set()
 
     async def _write(self) -> None:
         while not (self._caller_is_done and self._is_idle()):
             await self._has_output.wait()
             frame, self._frame = self._frame, ReplyFrame()
-            data, tickets = self._outbox.next_frame(frame)
+            data, reservations = self._outbox.next_frame(frame)
             if not self._outbox:
                 self._has_output.clear()
                 self._has_room.set()
@@ -146,8 +154,8 @@ class Responder:
             try:
                 await self._context.write(data)
             finally:
-                for ticket in tickets:
-                    ticket.give_back()
+                for reservation in reservations:
+                    reservation.give_back()
             del data
             self._is_writing = False
             self._frames_written += 1

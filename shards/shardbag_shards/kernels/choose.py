@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardbag.base.errors import Error, Overloaded
-from shardbag_shards.kernels.gpu import StagedPooler, gpu_errors
+from shardbag_shards.kernels.gpu import GpuPooler, gpu_errors
 from shardbag_shards.kernels.host import HostPooler, view_rows
 from shardbag_shards.kernels.interface import (
     DeviceChoice,
@@ -61,7 +61,7 @@ def open_on_host(
     return _first_that_starts(["fbgemm" if kernel == "auto" else kernel], start)
 
 
-def open_staged(
+def open_gpu_pooler(
     buffer: NDArray[np.uint8],
     pieces: Sequence[StoredPiece],
     kernel: KernelChoice,
@@ -76,7 +76,7 @@ def open_staged(
     def start(name: str) -> WritablePooler:
         with gpu_errors(device):
             loaded = load_kernel(name, rows, placed)
-        pooler = StagedPooler(loaded, device)
+        pooler = GpuPooler(loaded, device)
         self_check(pooler, buffer, pieces, loaded.tolerance)
         return pooler
 

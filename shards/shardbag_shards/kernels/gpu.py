@@ -23,7 +23,7 @@ from shardbag_shards.kernels.row_access import read_rows, write_rows
 _SMALLEST_BUFFER = 2**16
 
 
-class StagedPooler:
+class GpuPooler:
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
         self.device = str(device)
         self.kernel, self.pieces = kernel.name, kernel.pieces

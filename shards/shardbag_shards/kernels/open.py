@@ -34,11 +34,11 @@ def open_pooler(
     multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
     """
     check_installed(device, kernel)
-    from shardbag_shards.kernels.choose import choose_device, open_on_host, open_staged
+    from shardbag_shards.kernels.choose import choose_device, open_gpu_pooler, open_on_host
 
     chosen = choose_device(device, gpu)
     if chosen.type == "cuda":
-        return open_staged(buffer, pieces, kernel, chosen, room)
+        return open_gpu_pooler(buffer, pieces, kernel, chosen, room)
     # Triton alone passed the first check if a GPU was still possible.
     check_installed("cpu", kernel)
     return open_on_host(buffer, tuple(pieces), kernel, room)

@@ -9,12 +9,12 @@ from prometheus_client.registry import Collector
 
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
 from shardbag_shards.kernels.interface import DeviceFault
-from shardbag_shards.versions.manager import Keeper
+from shardbag_shards.versions.manager import VersionManager
 
 
 class ShardMetrics(Collector):
-    def __init__(self, registry: CollectorRegistry, slot: int, keeper: Keeper) -> None:
-        self._slot, self._keeper = slot, keeper
+    def __init__(self, registry: CollectorRegistry, slot: int, manager: VersionManager) -> None:
+        self._slot, self._versions = slot, manager
         stages = Histogram(
             registry,
             "shardbag_shard_stage_seconds",
@@ -31,9 +31,9 @@ class ShardMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
-        keeper = self._keeper
-        wanted, held = keeper.wanted.id, dict(keeper.held)
-        has_failed = wanted in keeper.failures.by_version or bool(keeper.directory_problem)
+        manager = self._versions
+        wanted, held = manager.wanted.id, dict(manager.held)
+        has_failed = wanted in manager.failures.by_version or bool(manager.directory_problem)
         for name, text, value in (
             ("wanted_version", "The version that the model directory asks for.", wanted.number),
             ("load_failed", "1 while the wanted version cannot be loaded.", has_failed),
@@ -42,7 +42,7 @@ class ShardMetrics(Collector):
             yield GaugeMetricFamily(f"shardbag_shard_{name}", text, value)
         if not held:
             return
-        loaded = held[max(held.keys() - keeper.withdrawn or held)]
+        loaded = held[max(held.keys() - manager.withdrawn or held)]
         model, pooler = loaded.model, loaded.pooler
         labels = {
             "model": model.name,

@@ -14,7 +14,7 @@ from shardbag.request.request import check_limit
 from shardbag.store.directory import ModelDirectory
 from shardbag.transport.channels import MAX_MESSAGE_BYTES, SHARD_STREAM
 from shardbag.transport.frames import parse
-from shardbag.transport.outbox import Answer
+from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Incoming
 from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
 from shardbag_shards.kernels.interface import DeviceFault, Pooler
@@ -25,7 +25,7 @@ from shardbag_shards.server.validation import MAX_PIECES_PER_CALL, Checked
 from shardbag_shards.server.workers import Workers
 from shardbag_shards.versions.loader import Loader
 from shardbag_shards.versions.loading import Hardware, Loaded, Planning
-from shardbag_shards.versions.manager import Keeper, Keeping
+from shardbag_shards.versions.manager import RetentionSettings, VersionManager
 
 
 class Shard:
@@ -37,7 +37,7 @@ class Shard:
         slot: int,
         planning: Planning,
         hardware: Hardware,
-        keeping: Keeping,
+        retention: RetentionSettings,
         settings: Settings,
         advertised_address: str = "",
     ) -> None:
@@ -49,7 +49,7 @@ class Shard:
         check_installed(hardware.device, hardware.kernel)
         self._slot = slot
         loader = Loader(directory, slot, planning, hardware)
-        self._keeper = Keeper(directory, loader, keeping, self._announce_change)
+        self._versions = VersionManager(directory, loader, retention, self._announce_change)
         self._identity = model_pb2.ShardStatus(
             instance=secrets.token_hex(8),
             model_id=loader.model.id,
@@ -66,32 +66,32 @@ class Shard:
             unary={},
             handler=self._handle,
             max_request_bytes=min(settings.max_queued_bytes, MAX_MESSAGE_BYTES // 2),
-            why_unready=self._keeper.why_unready,
+            why_unready=self._versions.why_unready,
         )
-        self._metrics = ShardMetrics(self.server.registry, slot, self._keeper)
+        self._metrics = ShardMetrics(self.server.registry, slot, self._versions)
         self._workers = Workers(hardware.threads, self._metrics.kernel.observe)
 
     async def run(self) -> None:
-        self.server.spawn(self._keeper.watch())
-        self.server.spawn(self._keeper.keep(self.server.is_ready))
+        self.server.spawn(self._versions.watch())
+        self.server.spawn(self._versions.keep(self.server.is_ready))
         await self.server.run()
 
     def _announce_change(self) -> None:
         self.server.rpc.announce_change()
 
-    def _handle(self, call: Incoming) -> Answer | Coroutine[Any, Any, Answer]:
+    def _handle(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
         if call.method == stream_pb2.METHOD_POOL:
             return self._pool(call)
         if call.method == stream_pb2.METHOD_STATUS:
-            self._keeper.lease(parse(shards_pb2.StatusRequest, call.request))
-            return Answer(self._status().SerializeToString())
+            self._versions.lease(parse(shards_pb2.StatusRequest, call.request))
+            return ReplyBody(self._status().SerializeToString())
         if call.method == stream_pb2.METHOD_DESCRIBE:
             wanted = parse(shards_pb2.DescribeRequest, call.request)
             model = self._held(wanted.version_uid, wanted.plan_id, self._slot).model
-            return Answer(encode_model(model).SerializeToString())
+            return ReplyBody(encode_model(model).SerializeToString())
         raise InvalidRequest(f"a shard has no method {call.method}")
 
-    def _pool(self, call: Incoming) -> Answer | Coroutine[Any, Any, Answer]:
+    def _pool(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
         started = time.monotonic()
         try:
             pooler, work = self._admit(call, started)
@@ -105,7 +105,7 @@ class Shard:
 
     async def _pool_on_threads(
         self, call: Incoming, started: float, pooler: Pooler, work: list[Checked]
-    ) -> Answer:
+    ) -> ReplyBody:
         try:
             blocks = await self._workers.pool(pooler, work, call.deadline)
         except BaseException as error:
@@ -114,35 +114,35 @@ class Shard:
         return self._answer(call, started, work, blocks)
 
     def _admit(self, call: Incoming, started: float) -> tuple[Pooler, list[Checked]]:
-        gate = self.server.gate
-        gate.check(len(call.request))
+        admission = self.server.admission
+        admission.check(len(call.request))
         request = parse(shards_pb2.PoolRequest, call.request)
         loaded = self._held(request.version_uid, request.plan_id, request.slot)
         if not 0 < len(request.bags) <= MAX_PIECES_PER_CALL:
             raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
         work = [loaded.validator.check(decode_bags(bags)) for bags in request.bags]
         size = len(call.request) + sum([item.result_bytes for item in work])
-        check_limit(size, gate.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
-        call.ticket.take(gate, size)
+        check_limit(size, admission.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
+        call.reservation.take(admission, size)
         self._metrics.validation.observe(time.monotonic() - started)
         return loaded.pooler, work
 
     def _answer(
         self, call: Incoming, started: float, work: list[Checked], blocks: list[memoryview]
-    ) -> Answer:
+    ) -> ReplyBody:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
-        self.server.ledger.succeeded(started, call.request_ids)
-        return Answer(b"", blocks)
+        self.server.recorder.succeeded(started, call.request_ids)
+        return ReplyBody(b"", blocks)
 
     def _failed(self, call: Incoming, started: float, error: BaseException) -> None:
-        self.server.ledger.failed(started, call.request_ids, error)
+        self.server.recorder.failed(started, call.request_ids, error)
         if isinstance(error, DeviceFault):
             self.server.stop(error)
             raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
 
     def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
-        loaded = self._keeper.by_uid.get(version_uid)
+        loaded = self._versions.by_uid.get(version_uid)
         if loaded is None or loaded.model.plan.id != plan_id or slot != self._slot:
             raise Unavailable(
                 f"this process does not hold shard {slot} of plan {plan_id[:64]!r} "
@@ -153,5 +153,5 @@ class Shard:
     def _status(self) -> model_pb2.ShardStatus:
         status = model_pb2.ShardStatus()
         status.CopyFrom(self._identity)
-        describe_versions(self._keeper, status)
+        describe_versions(self._versions, status)
         return status

@@ -27,22 +27,22 @@ _RECHECK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RetentionSettings:
     poll_seconds: float
     keep_previous_seconds: float
 
 
-class Keeper:
+class VersionManager:
     """Lives on the event loop. Whatever could block it runs on other threads."""
 
     def __init__(
         self,
         directory: ModelDirectory,
         loader: Loader,
-        keeping: Keeping,
+        retention: RetentionSettings,
         on_change: Callable[[], None],
     ) -> None:
-        self._directory, self._loader, self._keeping = directory, loader, keeping
+        self._directory, self._loader, self._retention = directory, loader, retention
         self._on_change = on_change
         self.wanted = directory.wanted()
         self.held: dict[VersionId, Loaded] = {}
@@ -84,7 +84,7 @@ class Keeper:
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(self._keeping.poll_seconds)
+            await asyncio.sleep(self._retention.poll_seconds)
             wanted, problem, held = self.wanted, "", set(self.held)
             try:
                 wanted = await asyncio.to_thread(self._directory.wanted)
@@ -147,7 +147,7 @@ class Keeper:
                 version: Held(loaded.copy.number, now - self._needed_at[version])
                 for version, loaded in self.held.items()
             },
-            keep_seconds=self._keeping.keep_previous_seconds,
+            keep_seconds=self._retention.keep_previous_seconds,
             leased=set(map(_leased, leases)),
             urgent={_leased(lease) for lease in leases if lease.is_urgent},
             # At the start each is tried once, so that a shard with nothing to load comes to an end.

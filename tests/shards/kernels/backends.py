@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from shardbag_shards.kernels.choose import open_staged
+from shardbag_shards.kernels.choose import open_gpu_pooler
 from shardbag_shards.kernels.open import open_pooler
 
 needs_fbgemm = pytest.mark.skipif(not find_spec("fbgemm_gpu"), reason="FBGEMM is not installed")
@@ -38,7 +38,7 @@ class Backend(NamedTuple):
 
     def open(self, buffer, pieces, room=None):
         if self.device == "staged":
-            return open_staged(buffer, pieces, self.kernel, torch.device("cpu"), room)
+            return open_gpu_pooler(buffer, pieces, self.kernel, torch.device("cpu"), room)
         return open_pooler(buffer, pieces, device=self.device, kernel=self.kernel, room=room)
 
     @property

@@ -8,8 +8,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 from shardbag.base.errors import InvalidModel, Overloaded
-from shardbag_shards.kernels.choose import open_staged
-from shardbag_shards.kernels.gpu import StagedPooler
+from shardbag_shards.kernels.choose import open_gpu_pooler
+from shardbag_shards.kernels.gpu import GpuPooler
 from shardbag_shards.kernels.interface import DeviceFault, StoredPiece
 from shardbag_shards.kernels.triton import TritonKernel
 from shardbag_shards.kernels.upload import upload
@@ -42,7 +42,7 @@ def test_upload_copies_only_the_pieces_each_aligned(stored, device, chunk_bytes,
 
 
 def test_host_buffers_grow_and_are_reused(stored, device):
-    pooler = open_staged(stored.buffer, stored.pieces[:1], "triton", device)
+    pooler = open_gpu_pooler(stored.buffer, stored.pieces[:1], "triton", device)
     small, large = job([0], [2], [0, 8]), job([0], [0] * 20_000, [])
     (kept,) = pooler.pool([small])
     zeros, last = pooler.pool([large, job([0], [1], [4])])
@@ -80,7 +80,7 @@ def test_a_full_gpu_is_told_from_a_broken_one(stored, device, raised, reported, 
         run(*arguments)
 
     kernel._run = fail_once
-    pooler = StagedPooler(kernel, device)
+    pooler = GpuPooler(kernel, device)
     with pytest.raises(reported, match=message):
         pooler.pool([job([0], [1], [2])])
     assert pooler.pool([job([0], [1], [2])])[0].tolist() == [[3] * 4]
@@ -96,4 +96,4 @@ def test_rows_that_do_not_fit_stop_the_load(stored, device, monkeypatch):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 80 * 2**30))
     piece = StoredPiece("large", 0, 2**30, 1024, "fp32")
     with pytest.raises(InvalidModel, match=r"need 4.0 TiB on .* GiB free of .* more shards"):
-        open_staged(stored.buffer, [piece], "triton", device)
+        open_gpu_pooler(stored.buffer, [piece], "triton", device)

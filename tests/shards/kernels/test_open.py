@@ -72,7 +72,7 @@ def test_a_wrong_kernel_stops_the_load(stored, monkeypatch, change):
 
 @needs_fbgemm
 def test_auto_prefers_fbgemm(stored):
-    assert choose.open_staged(stored.buffer, stored.pieces, "auto", CPU).kernel == "fbgemm"
+    assert choose.open_gpu_pooler(stored.buffer, stored.pieces, "auto", CPU).kernel == "fbgemm"
     assert open_pooler(stored.buffer, stored.pieces, device="cpu", kernel="auto").kernel == "fbgemm"
 
 
@@ -85,20 +85,20 @@ def test_auto_on_a_gpu_leaves_a_bad_fbgemm_for_triton(stored, monkeypatch, caplo
 
     spoil(monkeypatch, FbgemmKernel, change)
     with caplog.at_level(logging.INFO):
-        pooler = choose.open_staged(stored.buffer, stored.pieces, "auto", CPU)
+        pooler = choose.open_gpu_pooler(stored.buffer, stored.pieces, "auto", CPU)
     assert pooler.pool([job([0], [2], [1, 4])])[0].tolist() == [[7, 7]]
     assert cause in caplog.messages[-2]
     assert caplog.messages[-1] == "pooling on cpu with the triton kernel"
     with pytest.raises(Error, match=cause):
-        choose.open_staged(stored.buffer, stored.pieces, "fbgemm", CPU)
+        choose.open_gpu_pooler(stored.buffer, stored.pieces, "fbgemm", CPU)
 
 
 def test_auto_on_a_gpu_needs_no_fbgemm_and_names_every_failure(stored, monkeypatch):
     monkeypatch.setitem(sys.modules, "shardbag_shards.kernels.fbgemm", None)
-    assert choose.open_staged(stored.buffer, stored.pieces, "auto", CPU).kernel == "triton"
+    assert choose.open_gpu_pooler(stored.buffer, stored.pieces, "auto", CPU).kernel == "triton"
     spoil(monkeypatch, TritonKernel, fault)
     with pytest.raises(DeviceFault, match=r"fbgemm kernel did not start: .*; .*no kernel image"):
-        choose.open_staged(stored.buffer, stored.pieces, "auto", CPU)
+        choose.open_gpu_pooler(stored.buffer, stored.pieces, "auto", CPU)
 
 
 def test_cuda_without_a_gpu_is_an_error(stored, monkeypatch):

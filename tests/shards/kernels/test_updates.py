@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from shardbag.base.errors import Error
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels import host
-from shardbag_shards.kernels.choose import open_staged
+from shardbag_shards.kernels.choose import open_gpu_pooler
 from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.kernels.spare_rows import Room
 from shardbag_shards.versions.overlay import Change, OutOfRoom, Overlay
@@ -88,7 +88,7 @@ def test_an_update_without_room_changes_nothing(tmp_path):
     stored = store(tmp_path, [("fp32", counting(4, 4))] * 2)
     room = Room(gpu_share=0, extra_rows=[4, 2])
     overlay = Overlay(
-        open_staged(stored.buffer, stored.pieces, "fbgemm", torch.device("cpu"), room)
+        open_gpu_pooler(stored.buffer, stored.pieces, "fbgemm", torch.device("cpu"), room)
     )
     overlay.apply({1: filled([0], 7)})
     with pytest.raises(OutOfRoom, match="table 't1' has no spare rows left"):

@@ -6,7 +6,7 @@ import torch
 
 from shardbag.routing.bags import Bags
 from shardbag.store.activations import VersionId
-from shardbag_shards.kernels.choose import open_staged
+from shardbag_shards.kernels.choose import open_gpu_pooler
 from shardbag_shards.versions import loading
 from shardbag_shards.versions.loader import Loader
 from shardbag_shards.versions.loading import Hardware, Planning
@@ -29,7 +29,7 @@ def gpu_path(monkeypatch):
     """Loads as on a GPU, into CPU tensors."""
 
     def open_pooler(buffer, pieces, *, room, **_):
-        return open_staged(buffer, pieces, "fbgemm", torch.device("cpu"), room)
+        return open_gpu_pooler(buffer, pieces, "fbgemm", torch.device("cpu"), room)
 
     monkeypatch.setattr(loading, "open_pooler", open_pooler)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardbag.cluster.choice import best_view, later
-from shardbag.cluster.served_version import View
+from shardbag.cluster.choice import best_version, later
+from shardbag.cluster.served_version import ServedVersion
 from shardbag.model.model import Model
 from shardbag.model.plan import Plan
 from shardbag.model.schema import Schema
@@ -74,9 +74,11 @@ def test_the_wanted_version_makes_room_only_for_an_urgent_one():
     ],
 )
 def test_which_version_a_router_serves(complete, current, wanted, is_pinned, chosen):
-    views = {n: View(Model("id", "m", n, str(n), Schema(()), Plan(1, ()))) for n in range(1, 5)}
+    views = {
+        n: ServedVersion(Model("id", "m", n, str(n), Schema(()), Plan(1, ()))) for n in range(1, 5)
+    }
     activation = Activation(version=wanted, is_pinned=is_pinned)
-    best = best_view([views[n] for n in complete], views.get(current), activation)
+    best = best_version([views[n] for n in complete], views.get(current), activation)
     assert best is views[chosen]
 
 

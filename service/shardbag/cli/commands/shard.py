@@ -45,7 +45,7 @@ def shard_command(
             index,
             options.planning(shards),
             options.hardware(index if gpu is None else gpu),
-            options.keeping(),
+            options.retention(),
             server.settings(port, http_port),
             str(Address.parse(advertise)) if advertise else "",
         )

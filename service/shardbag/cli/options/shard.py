@@ -14,7 +14,7 @@ from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE
 
 if TYPE_CHECKING:
     from shardbag_shards.versions.loading import Hardware, Planning
-    from shardbag_shards.versions.manager import Keeping
+    from shardbag_shards.versions.manager import RetentionSettings
 
 _SHARDS, _VERSIONS = "Shards", "Versions"
 
@@ -72,7 +72,7 @@ class ShardOptions:
 
         return Hardware(self.device, self.kernel, gpu, self.threads, self.update_room)
 
-    def keeping(self) -> "Keeping":
-        from shardbag_shards.versions.manager import Keeping
+    def retention(self) -> "RetentionSettings":
+        from shardbag_shards.versions.manager import RetentionSettings
 
-        return Keeping(self.poll_seconds, self.keep_previous_seconds)
+        return RetentionSettings(self.poll_seconds, self.keep_previous_seconds)
