@@ -6,24 +6,26 @@ import time
 import pytest
 import uvloop
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.fanout.batcher import Batcher
+from shardbag.request.combine import combine
 from shardbag.request.request import Options, Request
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
 def test_each_request_expires_at_its_own_deadline_in_whatever_order_they_came(run):
-    async def never(request, deadline):
+    async def never(request, context):
         await asyncio.Future()
 
     async def main():
-        batcher = Batcher(never)
+        batcher = Batcher(never, combine)
 
         async def expires(seconds):
-            deadline = time.monotonic() + seconds
+            context = CallContext(seconds)
             with pytest.raises(DeadlineExceeded):
-                await batcher.lookup(Request([], 1, Options()), deadline)
-            assert time.monotonic() >= deadline
+                await batcher.lookup(Request([], 1, Options()), context)
+            assert time.monotonic() >= context.deadline
 
         patient = asyncio.create_task(expires(3600))
         async with asyncio.timeout(20):

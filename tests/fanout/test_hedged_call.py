@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 import pytest
 import uvloop
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, Overloaded
-from shardbag.fanout.hedged_call import RetryBudget, exchange
+from shardbag.fanout.hedged_call import RetryBudget, call_any
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.transport.channels import SHARD_STREAM
@@ -41,8 +42,8 @@ async def replicas(*handlers):
         return sorted(peers.usable(), key=lambda each: ports.index(each.address.port))
 
     async def call(request=b"", seconds=20):
-        outgoing = Outgoing(METHOD_POOL, request, time.monotonic() + seconds)
-        return (await exchange(in_order, outgoing, budget)).response
+        outgoing = Outgoing(METHOD_POOL, request, CallContext(seconds))
+        return (await call_any(in_order, outgoing, budget)).response
 
     try:
         await until(lambda: len(peers.usable()) == len(servers))
@@ -153,7 +154,7 @@ def test_the_less_loaded_replica_is_preferred(monkeypatch):
 
 def test_the_deadline_reaches_the_server():
     async def time_left(call):
-        return ReplyBody(str(call.deadline - time.monotonic()).encode())
+        return ReplyBody(str(call.context.deadline - time.monotonic()).encode())
 
     async def main():
         async with replicas(time_left) as (call, _):

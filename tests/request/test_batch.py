@@ -15,7 +15,7 @@ from shardbag.v1.embeddings_pb2 import LookupRequest
 
 
 def request_of(features, weights=None, batch_size=None):
-    return make_request(features, weights, batch_size, Options(), "id")
+    return make_request(features, weights, batch_size, Options())
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -210,14 +210,14 @@ def test_a_matrix_that_is_not_dense_is_refused():
 def test_a_repeated_table_name_is_kept_once():
     names = ["b", "a"] * 1000
     data = LookupRequest(tables={"names": names}).SerializeToString()
-    assert decode_request(data, Limits(), ()).options.tables == ("b", "a")
+    assert decode_request(data, Limits()).options.tables == ("b", "a")
     assert make_options(None, None, names, "fp32", False).tables == ("b", "a")
 
 
 def test_surplus_batch_sizes_are_counted_before_they_are_read():
     tensor = {"keys": ["a"], "batch_size_per_key": [0] * 1000}
     with pytest.raises(InvalidRequest, match="a count for each of 1 keys, not 1000"):
-        decode_request(LookupRequest(features=[tensor]).SerializeToString(), Limits(), ())
+        decode_request(LookupRequest(features=[tensor]).SerializeToString(), Limits())
 
 
 def test_weights_replaced_after_the_check_cannot_shift_a_neighbours():

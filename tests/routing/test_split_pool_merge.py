@@ -122,11 +122,11 @@ def compare_with_torchrec(reference, plan, random, tmp_path):
             if key in keys
         ]
 
-        request = make_request(features, weights, None, Options(), "")
+        request = make_request(features, weights, None, Options())
         _, values = look_up(model, shards, request, turn)
         np.testing.assert_allclose(values, np.hstack(in_order), rtol=1e-5, atol=1e-5, strict=True)
 
-        request = make_request(features, weights, None, Options(dtype="fp16"), "")
+        request = make_request(features, weights, None, Options(dtype="fp16"))
         _, halves = look_up(model, shards, request, turn)
         np.testing.assert_array_equal(halves, values.astype(np.float16), strict=True)
 
@@ -148,7 +148,7 @@ PLAN = Plan(
 
 
 def work_for(features, live=(0, 1, 2), turn=0):
-    request = make_request(features, None, None, Options(), "")
+    request = make_request(features, None, None, Options())
     route = Route(SCHEMA, PLAN, request.signature(), frozenset(live), turn)
     return split(route, prepare(route, request))
 

@@ -8,6 +8,7 @@ from tests.support.cluster import environment
 
 _START = """
 import asyncio, atexit, gc, os, signal, sys, threading, time, traceback, warnings
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` turns it off.
 last_handlers = []
 atexit.register(lambda: [handler() for handler in last_handlers])
 import shardbag

@@ -45,7 +45,7 @@ def _read(path: Path) -> list[JaggedBatch]:
 def _from_json(data: bytes) -> Iterator[JaggedBatch]:
     for number, document in enumerate(_documents(data), 1):
         try:
-            request = request_from(fields_of(document), "")
+            request = request_from(fields_of(document))
         except InvalidRequest as error:
             raise InvalidRequest(f"request {number}: {error}") from None
         for part in request.parts:

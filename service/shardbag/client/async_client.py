@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any, Self, TypeVar
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.base.numbers import as_timeout
 from shardbag.client.session import Session
@@ -74,7 +75,7 @@ class AsyncClient:
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
         So does `inverse_indices`: for features with fewer bags, which bag each sample has.
         """
-        request, seconds = self._prepare(
+        request, context = self._prepare(
             features,
             weights,
             inverse_indices,
@@ -86,7 +87,7 @@ class AsyncClient:
             timeout,
             request_id,
         )
-        return await self._send(request, seconds)
+        return await self._send(request, context)
 
     async def model(self, version: int | None = None) -> Model:
         """The served model's tables, outputs, features and pieces."""
@@ -126,8 +127,8 @@ class AsyncClient:
         allow_partial: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
-    ) -> tuple[Request, float]:
-        """A lookup's request, and the seconds that it may take.
+    ) -> tuple[Request, CallContext]:
+        """A lookup's request and context.
 
         This must run on the caller's thread: only there does a copy from a GPU wait for the
         caller's CUDA stream.
@@ -139,17 +140,17 @@ class AsyncClient:
         seconds = self._timeout if timeout is None else as_timeout(timeout)
         name = new_request_id() if request_id is None else as_request_id(request_id)
         try:
-            request = make_request(features, weights, batch_size, options, name, inverse_indices)
+            request = make_request(features, weights, batch_size, options, inverse_indices)
         except Error as error:
             error.request_id = name
             raise
-        return request, seconds
+        return request, CallContext(seconds, (name,))
 
-    async def _send(self, request: Request, seconds: float) -> Pooled:
+    async def _send(self, request: Request, context: CallContext) -> Pooled:
         try:
-            return await self._connected().lookup(request, seconds)
+            return await self._connected().lookup(request, context)
         except Error as error:
-            error.request_id = request.request_ids[0]
+            error.request_id = context.request_ids[0]
             raise
 
     def _close_soon(self) -> None:

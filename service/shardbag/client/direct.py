@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import fields
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unavailable
 from shardbag.client.routed import Routers
 from shardbag.cluster.cluster import Cluster
@@ -26,6 +27,8 @@ _CATCH_UP_SECONDS = 0.5
 
 
 class Direct:
+    """A router's fan-out inside the client. It follows a router's list of shards and limits."""
+
     def __init__(self, routers: Routers, security: Security) -> None:
         self._routers = routers
         self._server_name = security.tls.server_name if security.tls else None
@@ -35,19 +38,19 @@ class Direct:
         self._starting = asyncio.Lock()
         self._follower: asyncio.Task[None] | None = None
 
-    async def lookup(self, request: Request, deadline: float) -> Pooled:
+    async def lookup(self, request: Request, context: CallContext) -> Pooled:
         if not self._has_started:
             await self._start()
             if not self._has_started:  # The router has no model yet, and will say so itself.
-                return await self._routers.lookup(request, deadline)
+                return await self._routers.lookup(request, context)
         if request.options.version is not None:
             await self._cluster.catch_up(request.options.version)
         try:
-            return await self._fanout.lookup(request, deadline)
+            return await self._fanout.lookup(self._fanout.admit(request), context)
         except Unavailable:
             if not await self._catch_up():
                 raise
-        return await self._fanout.lookup(request, deadline)
+        return await self._fanout.lookup(self._fanout.admit(request), context)
 
     async def close(self) -> None:
         if self._follower is not None:
@@ -58,7 +61,7 @@ class Direct:
         async with self._starting:
             if self._has_started or not (report := await self._refresh()).version_uid:
                 return
-            self._cluster.adopt(await self._routers.model(None, None, _ASK_SECONDS))
+            self._cluster.model.adopt(await self._routers.model(None, None, _ASK_SECONDS))
             await self._settle(report)
             self._follower = asyncio.create_task(self._follow())
             self._has_started = True
@@ -68,9 +71,11 @@ class Direct:
         slots = {replica.status.slot for replica in report.replicas if replica.state == "serving"}
 
         def is_settled() -> bool:
-            view = self._cluster.current
-            is_same_plan = view is not None and view.model.plan.id == report.plan_id
-            return view is None or view.is_complete or (is_same_plan and slots <= view.live)
+            version = self._cluster.model.current
+            is_same_plan = version is not None and version.model.plan.id == report.plan_id
+            return (
+                version is None or version.is_complete or (is_same_plan and slots <= version.live)
+            )
 
         await self._cluster.wait_until(is_settled, _SETTLE_SECONDS)
 
@@ -80,24 +85,24 @@ class Direct:
         Old shards may stop as soon as routers know the new ones, which is before we do. And a
         client whose loop was at rest has missed every restart and swap meanwhile.
         """
-        view = self._cluster.current
+        version = self._cluster.model.current
         try:
             async with asyncio.timeout(_SECOND_OPINION_SECONDS):
                 report = await self._refresh()
         except (Error, TimeoutError):
             return False
-        if view is None or report.problem:
-            return view is not self._cluster.current
-        if report.plan_id != view.model.plan.id:
+        if version is None or report.problem:
+            return version is not self._cluster.model.current
+        if report.plan_id != version.model.plan.id:
             await self._settle(report)
             return True
 
         def agrees() -> bool:
-            now = self._cluster.current or view
+            now = self._cluster.model.current or version
             return now.is_complete and now.model.version_uid == report.version_uid
 
         await self._cluster.wait_until(agrees, _CATCH_UP_SECONDS)
-        return agrees() or view is not self._cluster.current
+        return agrees() or version is not self._cluster.model.current
 
     async def _follow(self) -> None:
         while True:

@@ -1,9 +1,8 @@
 """Calls to whichever of some routers can answer."""
 
-import time
-
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Unavailable
-from shardbag.fanout.hedged_call import RetryBudget, exchange
+from shardbag.fanout.hedged_call import RetryBudget, call_any
 from shardbag.messages.answers import decode_response
 from shardbag.messages.lookups import encode_request
 from shardbag.messages.models import decode_model
@@ -21,30 +20,31 @@ _RECONNECTS = 3
 
 
 class Routers:
+    """A client's connections to routers. A call that loses its connection is sent again."""
+
     def __init__(self, targets: list[Target], security: Security) -> None:
         self.peers = Peers(ROUTER_STREAM, security)
         self.peers.set_targets(targets)
         self._budget = RetryBudget()
 
-    async def lookup(self, request: Request, deadline: float) -> Pooled:
-        message = encode_request(request)
-        call = Outgoing(stream_pb2.METHOD_LOOKUP, message, deadline, request.request_ids)
+    async def lookup(self, request: Request, context: CallContext) -> Pooled:
+        call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request), context)
         return decode_response(await self._call(call), request.batch_size)
 
     async def model(self, name: str | None, version: int | None, seconds: float) -> Model:
         request = embeddings_pb2.GetModelRequest(model=name, version=version).SerializeToString()
-        call = Outgoing(stream_pb2.METHOD_GET_MODEL, request, time.monotonic() + seconds)
+        call = Outgoing(stream_pb2.METHOD_GET_MODEL, request, CallContext(seconds))
         return decode_model(model_pb2.Model.FromString((await self._call(call)).response))
 
     async def cluster(self, seconds: float) -> embeddings_pb2.Cluster:
-        call = Outgoing(stream_pb2.METHOD_GET_CLUSTER, b"", time.monotonic() + seconds)
+        call = Outgoing(stream_pb2.METHOD_GET_CLUSTER, b"", CallContext(seconds))
         return embeddings_pb2.Cluster.FromString((await self._call(call)).response)
 
     async def _call(self, call: Outgoing) -> Received:
         reconnects = 0
         while True:
             try:
-                return await exchange(self.peers.usable, call, self._budget)
+                return await call_any(self.peers.usable, call, self._budget)
             except ConnectionLost:
                 if (reconnects := reconnects + 1) > _RECONNECTS:
                     raise

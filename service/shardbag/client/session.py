@@ -2,15 +2,16 @@
 
 import asyncio
 import os
-import time
 import weakref
 from contextlib import suppress
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
 from shardbag.client.throttle import Throttle
 from shardbag.fanout.batcher import Batcher
+from shardbag.request.combine import combine
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request
 from shardbag.request.variable import expand
@@ -30,7 +31,7 @@ class Session:
         self.loop = asyncio.get_running_loop()
         self.routers = Routers(targets, security)
         self._direct = Direct(self.routers, security) if is_direct else None
-        self._batcher = Batcher((self._direct or self.routers).lookup)
+        self._batcher = Batcher((self._direct or self.routers).lookup, combine)
         self._throttle = throttle
         self._is_inherited = False
         self._closing: asyncio.Task[None] | None = None
@@ -40,13 +41,13 @@ class Session:
     def is_alive(self) -> bool:
         return not (self._is_inherited or self.loop.is_closed())
 
-    async def lookup(self, request: Request, seconds: float) -> Pooled:
+    async def lookup(self, request: Request, context: CallContext) -> Pooled:
         throttle, size = self._throttle, 8 * request.num_ids
         started = throttle.enter(size)
         try:
-            pooled = await self._batcher.lookup(request, time.monotonic() + seconds)
+            pooled = await self._batcher.lookup(request, context)
         except DeadlineExceeded:
-            throttle.expired(started, seconds)
+            throttle.expired(started, context.seconds)
             raise
         finally:
             throttle.leave(size)

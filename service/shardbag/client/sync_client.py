@@ -53,7 +53,7 @@ class Client:
         request_id: str | None = None,
     ) -> Pooled:
         """Pool each feature's bags; see `AsyncClient.lookup`."""
-        request, seconds = self._client._prepare(
+        request, context = self._client._prepare(
             features,
             weights,
             inverse_indices,
@@ -65,7 +65,7 @@ class Client:
             timeout,
             request_id,
         )
-        return BackgroundCall(self._client._send, request, seconds).result()
+        return BackgroundCall(self._client._send, request, context).result()
 
     def _start_lookup(self, features: Features, **options: Any) -> BackgroundCall[Pooled]:
         """As `lookup`, without waiting. The features must not change until it is done."""

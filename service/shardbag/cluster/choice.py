@@ -13,18 +13,18 @@ def later(first: Activation, second: Activation) -> Activation:
 def best_version(
     complete: Sequence[ServedVersion], current: ServedVersion | None, wanted: Activation
 ) -> ServedVersion | None:
-    """A view that works is left only for a newer or a pinned version, or if it is withdrawn."""
+    """A version that works is left only for a newer or a pinned version, or if it is withdrawn."""
 
-    def rank(view: ServedVersion) -> tuple[bool, bool, bool, bool, int, bool]:
-        version, is_pinned = view.model.version, wanted.is_pinned
+    def rank(candidate: ServedVersion) -> tuple[bool, bool, bool, bool, int, bool]:
+        version, is_pinned = candidate.model.version, wanted.is_pinned
         is_current_version = current is not None and version == current.model.version
         return (
-            not view.is_withdrawn,
+            not candidate.is_withdrawn,
             is_pinned and version == wanted.version,
             is_pinned and is_current_version,
             is_pinned and version < wanted.version,
             version,
-            view is current,
+            candidate is current,
         )
 
     return max(complete, key=rank, default=current)

@@ -10,12 +10,15 @@ from shardbag.v1.shards_pb2 import StatusRequest
 LEASE_SECONDS = 10
 
 
-class Leases(NamedTuple):
+class WantedLeases(NamedTuple):
+    """The versions that the shards must keep, or load, for this caller. Each poll renews them."""
+
     versions: dict[str, int]
-    """By uid."""
+    """Their numbers, by uid."""
     model_id: str = ""
     current_uid: str = ""
     urgent_slots: frozenset[int] = frozenset()
+    """Slots in which no replica has the current version, so that lookups fail until one does."""
 
     def request(self, caller: str, slot: int | None) -> StatusRequest:
         request = StatusRequest(caller=caller, model_id=self.model_id)
@@ -32,15 +35,17 @@ class Leases(NamedTuple):
 
 def leases_for(
     current: ServedVersion | None, used: Iterable[ServedVersion], statuses: Iterable[ShardStatus]
-) -> Leases:
-    versions = {view.model.version_uid: view.model.version for view in used}
+) -> WantedLeases:
+    versions = {each.model.version_uid: each.model.version for each in used}
     if current is None:
-        return Leases(versions | _fallbacks(statuses))
-    model, lost = current.model, frozenset(range(len(current.slots))) - current.live
+        return WantedLeases(versions | _fallbacks(statuses))
+    model, lost = current.model, frozenset(current.lost_slots())
     if lost:
         versions |= _fallbacks(status for status in statuses if status.model_id == model.id)
     # When all slots are lost, the shards may as well start again with the wanted version.
-    return Leases(versions, model.id, model.version_uid, lost if current.live else frozenset())
+    return WantedLeases(
+        versions, model.id, model.version_uid, lost if current.live else frozenset()
+    )
 
 
 def _fallbacks(statuses: Iterable[ShardStatus]) -> dict[str, int]:

@@ -15,6 +15,11 @@ Key = tuple[str, str]
 
 
 class ServedVersion:
+    """A version as the caller of the shards knows it: who holds each slot, and the routes to them.
+
+    A lookup is answered from one of these alone, so no answer mixes versions or plans.
+    """
+
     def __init__(self, model: Model, others: Iterable["ServedVersion"] = ()) -> None:
         """It shares the routes of any of `others` that has the same tables and plan."""
         self.model = model
@@ -25,7 +30,7 @@ class ServedVersion:
         self.description_id = ""
         self.is_withdrawn = False
         """A shard has found that the model directory no longer has it."""
-        self.pinned_until = 0.0
+        self.named_until = 0.0
         """Lookups name this version, so it is leased until then."""
         self._route: Callable[[Signature, frozenset[int], int], Route] = next(
             (other._route for other in others if _routes_alike(other.model, model)), None
@@ -36,7 +41,10 @@ class ServedVersion:
     def is_complete(self) -> bool:
         return len(self.live) == len(self.slots)
 
-    def seat(self, holders: list[tuple[int, Connection]]) -> None:
+    def lost_slots(self) -> list[int]:
+        return [slot for slot in range(len(self.slots)) if slot not in self.live]
+
+    def set_replicas(self, holders: list[tuple[int, Connection]]) -> None:
         for slot, replicas in enumerate(self.slots):
             # In place, so that calls under way can fail over to a replica that has just arrived.
             replicas[:] = [connection for held, connection in holders if held == slot]
@@ -46,15 +54,11 @@ class ServedVersion:
         return self._route(_any_version(signature), self.live if live is None else live, 0)
 
     def next_route(self, signature: Signature, live: frozenset[int]) -> Route:
-        """As `route`, but lookups that any shard could answer go to each in turn."""
-        signature = _any_version(signature)
-        route = self._route(signature, live, 0)
-        if not route.takes_turns:
-            return route
+        """For a lookup that any shard could answer: the route to the one whose turn it is."""
         responsive = frozenset(s for s in live if not all(c.is_stalled for c in self.slots[s]))
         live = responsive or live
         self._turn += 1
-        return self._route(signature, live, self._turn % max(len(live), 1))
+        return self._route(_any_version(signature), live, self._turn % max(len(live), 1))
 
 
 def _routes_alike(first: Model, second: Model) -> bool:

@@ -1,16 +1,17 @@
 """Asking one shard process what it holds."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unavailable
 from shardbag.cluster.served_version import Key, ServedVersion
-from shardbag.fanout.hedged_call import exchange
 from shardbag.messages.models import decode_model
 from shardbag.model.model import Model
-from shardbag.transport.connection import Connection, Outgoing
+from shardbag.transport.connection import Connection, ConnectionLost, Outgoing, Received
 from shardbag.transport.frames import parse
 from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
 from shardbag.v1.model_pb2 import VERSION_STATE_READY, HeldVersion, ShardStatus
@@ -18,21 +19,23 @@ from shardbag.v1.model_pb2 import VERSION_STATE_READY, HeldVersion, ShardStatus
 _CONTROL_SECONDS = 10.0
 
 
-class Answer(NamedTuple):
+class PolledStatus(NamedTuple):
+    """A shard process's answer to one poll, with the versions that it has ready."""
+
     status: ShardStatus
     asked_at: float
     leased: frozenset[str]
-    """The uids that the question leased. Those of them that are ready will stay."""
+    """The uids that the poll leased. Those of them that are ready will stay."""
     ready: dict[Key, ServedVersion]
     refusal: Error | None
     """Why a version that it holds cannot be used."""
 
 
-async def inquire(
+async def poll_status(
     connection: Connection, request: shards_pb2.StatusRequest, known: Mapping[Key, ServedVersion]
-) -> Answer:
+) -> PolledStatus:
     asked_at = time.monotonic()
-    reply = await _control(connection, stream_pb2.METHOD_STATUS, request.SerializeToString())
+    reply = await _call(connection, stream_pb2.METHOD_STATUS, request.SerializeToString())
     status, refusal = parse(ShardStatus, reply), None
     ready: dict[Key, ServedVersion] = {}
     for held in status.versions:
@@ -40,43 +43,63 @@ async def inquire(
             continue
         key = held.version_uid, held.plan_id
         try:
-            ready[key] = known.get(key) or await _view(connection, held, {**known, **ready})
+            ready[key] = known.get(key) or await _served_version(
+                connection, held, {**known, **ready}
+            )
         except Unavailable:
             pass  # It has just let go of that version.
         except Error as error:
             refusal = error
     leased = frozenset(lease.version_uid for lease in request.leases)
-    return Answer(status, asked_at, leased, ready, refusal)
+    return PolledStatus(status, asked_at, leased, ready, refusal)
 
 
-async def _view(
+async def _served_version(
     connection: Connection, held: HeldVersion, known: Mapping[Key, ServedVersion]
 ) -> ServedVersion:
     """Most versions are described by an earlier one, which saves a call and a check of the plan."""
-    alike = [view for view in known.values() if view.description_id == held.description_id]
+    alike = [version for version in known.values() if version.description_id == held.description_id]
     if alike and held.description_id:
         model = replace(alike[0].model, version=held.version, version_uid=held.version_uid)
     else:
         model = await _describe(connection, held)
-    view = ServedVersion(model, alike or known.values())
-    view.description_id = held.description_id
-    return view
+    version = ServedVersion(model, alike or known.values())
+    version.description_id = held.description_id
+    return version
 
 
 async def _describe(connection: Connection, held: HeldVersion) -> Model:
     request = shards_pb2.DescribeRequest(version_uid=held.version_uid, plan_id=held.plan_id)
-    response = await _control(connection, stream_pb2.METHOD_DESCRIBE, request.SerializeToString())
+    response = await _call(connection, stream_pb2.METHOD_DESCRIBE, request.SerializeToString())
     return decode_model(parse(model_pb2.Model, response))
 
 
-async def _control(connection: Connection, method: stream_pb2.Method, request: bytes) -> bytes:
-    call = Outgoing(method, request, time.monotonic() + _CONTROL_SECONDS)
-    return (await exchange(lambda: [connection], call)).response
+class _Reply(asyncio.Future[bytes]):
+    def answered(self, connection: Connection, received: Received) -> None:
+        if not self.done():
+            self.set_result(received.response)
+
+    def failed(self, connection: Connection, error: Error) -> None:
+        if not self.done():
+            self.set_exception(type(error)(*error.args))
+
+    def stalled(self) -> None: ...
+
+
+async def _call(connection: Connection, method: stream_pb2.Method, request: bytes) -> bytes:
+    if connection.ended is not None:
+        raise ConnectionLost("no connection is open")
+    reply = _Reply()
+    call_id = connection.send(Outgoing(method, request, CallContext(_CONTROL_SECONDS)), reply)
+    try:
+        return await reply
+    finally:
+        connection.cancel(call_id)
 
 
 async def give_up_leases(connection: Connection, caller: str) -> None:
     request = shards_pb2.StatusRequest(caller=caller).SerializeToString()
-    await _control(connection, stream_pb2.METHOD_STATUS, request)
+    await _call(connection, stream_pb2.METHOD_STATUS, request)
 
 
 def failure_of(status: ShardStatus) -> str:

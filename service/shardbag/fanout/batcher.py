@@ -5,9 +5,11 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
 
+from shardbag.base.context import CallContext, join_contexts
 from shardbag.base.errors import DeadlineExceeded, Error, NotFound, Overloaded, Unauthenticated
-from shardbag.request.combine import combine, separate
+from shardbag.request.combine import separate
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request, Signature
 from shardbag.transport.connection import ConnectionLost
@@ -21,16 +23,17 @@ MAX_IN_FLIGHT = 2
 RETRY_PARTS = 4
 MAX_RETRIES_IN_FLIGHT = 16
 
-Run = Callable[[Request, float], Awaitable[Pooled]]
+R = TypeVar("R", bound=Request)
 
 
 class _Waiter:
-    __slots__ = ("answer", "deadline", "flight", "request", "seconds")
+    """One caller's request, from its arrival until it is answered, expires or is given up."""
 
-    def __init__(self, request: Request, deadline: float, answer: asyncio.Future[Pooled]) -> None:
-        self.request, self.deadline, self.answer = request, deadline, answer
-        self.seconds = deadline - time.monotonic()
-        self.flight: _Flight | None = None
+    __slots__ = ("answer", "batch", "context", "request")
+
+    def __init__(self, request: Any, context: CallContext, answer: asyncio.Future[Pooled]) -> None:
+        self.request, self.context, self.answer = request, context, answer
+        self.batch: _SentBatch | None = None
 
     def settle(self, outcome: Pooled | Exception) -> None:
         if self.answer.done():
@@ -41,10 +44,10 @@ class _Waiter:
             self.answer.set_exception(outcome)
 
     def expire(self) -> None:
-        self.settle(DeadlineExceeded(f"no answer came within {max(self.seconds, 0):.2g} s"))
+        self.settle(DeadlineExceeded(f"no answer came within {self.context.seconds:.2g} s"))
 
 
-class _Flight:
+class _SentBatch:
     """A batch on its way. It is cancelled once nobody waits for it."""
 
     __slots__ = ("task", "waiting")
@@ -53,24 +56,30 @@ class _Flight:
         self.task, self.waiting = task, waiting
 
 
-class _Lane:
-    """The requests of one signature."""
+class _Queue:
+    """The requests of one signature that wait to be sent, and its batches in flight."""
 
-    __slots__ = ("bags", "ids", "in_flight", "is_scheduled", "queue", "signature")
+    __slots__ = ("bags", "ids", "in_flight", "is_scheduled", "signature", "waiters")
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.queue: dict[_Waiter, None] = {}
+        self.waiters: dict[_Waiter, None] = {}
         self.bags = self.ids = self.in_flight = 0
         self.is_scheduled = False
 
 
-class Batcher:
-    """Make it on the event loop."""
+class Batcher(Generic[R]):
+    """Joins requests of one signature with `combine`, and answers each such batch with `run`.
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._loop = run, asyncio.get_running_loop()
-        self._lanes: dict[Signature, _Lane] = {}
+    Requests wait for each other only while earlier batches are in flight. A bad request fails
+    only itself. Make it on the event loop.
+    """
+
+    def __init__(
+        self, run: Callable[[R, CallContext], Awaitable[Pooled]], combine: Callable[[list[R]], R]
+    ) -> None:
+        self._run, self._combine, self._loop = run, combine, asyncio.get_running_loop()
+        self._queues: dict[Signature, _Queue] = {}
         self._waiters: set[_Waiter] = set()
         # One timer for the soonest deadline costs far less than one for each request.
         self._alarm: asyncio.TimerHandle | None = None
@@ -84,31 +93,31 @@ class Batcher:
         for waiter in self._waiters:
             waiter.settle(_copy(why))
 
-    async def lookup(self, request: Request, deadline: float) -> Pooled:
-        waiter = _Waiter(request, deadline, self._loop.create_future())
-        if deadline < self._alarm_at:
-            self._set_alarm(deadline)
-        bags, lane = request.num_bags, None
+    async def lookup(self, request: R, context: CallContext) -> Pooled:
+        waiter = _Waiter(request, context, self._loop.create_future())
+        if context.deadline < self._alarm_at:
+            self._set_alarm(context.deadline)
+        bags, queue = request.num_bags, None
         if (
             0 < bags <= MAX_BAGS // 2
             and request.num_ids <= MAX_IDS // 2
             and not request.is_variable
         ):
-            lane = self._join_lane(waiter, bags)
+            queue = self._join_queue(waiter, bags)
         else:
-            self._launch([waiter])
+            self._send([waiter])
         self._waiters.add(waiter)
         try:
             return await waiter.answer
         finally:
             self._waiters.remove(waiter)
-            if (flight := waiter.flight) is not None:
-                waiter.flight = None
-                flight.waiting -= 1
-                if not flight.waiting:
-                    flight.task.cancel()
-            elif lane is not None:
-                lane.queue.pop(waiter, None)
+            if (batch := waiter.batch) is not None:
+                waiter.batch = None
+                batch.waiting -= 1
+                if not batch.waiting:
+                    batch.task.cancel()
+            elif queue is not None:
+                queue.waiters.pop(waiter, None)
             del waiter  # A failure's traceback leads here, and would keep the request in a cycle.
 
     def _set_alarm(self, moment: float) -> None:
@@ -121,59 +130,60 @@ class Batcher:
     def _expire(self) -> None:
         now, soonest = time.monotonic(), math.inf
         for waiter in self._waiters:
-            if waiter.deadline <= now:
+            if waiter.context.deadline <= now:
                 waiter.expire()
-            elif waiter.deadline < soonest:
-                soonest = waiter.deadline
+            elif waiter.context.deadline < soonest:
+                soonest = waiter.context.deadline
         # The pause keeps these scans a small part of the work, however many wait.
         self._set_alarm(max(soonest, now + 0.001 + 1e-6 * len(self._waiters)))
 
-    def _join_lane(self, waiter: _Waiter, bags: int) -> _Lane:
+    def _join_queue(self, waiter: _Waiter, bags: int) -> _Queue:
         signature, ids = waiter.request.signature(), waiter.request.num_ids
-        if (lane := self._lanes.get(signature)) is None:
-            lane = self._lanes[signature] = _Lane(signature)
-        if lane.bags + bags > MAX_BAGS or lane.ids + ids > MAX_IDS:
-            self._send_queue(lane)  # A full batch gains nothing by waiting.
-        lane.queue[waiter] = None
-        lane.bags += bags
-        lane.ids += ids
-        if not lane.is_scheduled and lane.in_flight < MAX_IN_FLIGHT:
+        if (queue := self._queues.get(signature)) is None:
+            queue = self._queues[signature] = _Queue(signature)
+        if queue.bags + bags > MAX_BAGS or queue.ids + ids > MAX_IDS:
+            self._send_queue(queue)  # A full batch gains nothing by waiting.
+        queue.waiters[waiter] = None
+        queue.bags += bags
+        queue.ids += ids
+        if not queue.is_scheduled and queue.in_flight < MAX_IN_FLIGHT:
             # Callers that were woken together all get to join before the loop comes round.
-            lane.is_scheduled = True
-            self._loop.call_soon(self._flush, lane)
-        return lane
+            queue.is_scheduled = True
+            self._loop.call_soon(self._flush, queue)
+        return queue
 
-    def _flush(self, lane: _Lane) -> None:
-        lane.is_scheduled = False
-        if lane.in_flight < MAX_IN_FLIGHT:
-            self._send_queue(lane)
-        if not lane.in_flight:
-            del self._lanes[lane.signature]
+    def _flush(self, queue: _Queue) -> None:
+        queue.is_scheduled = False
+        if queue.in_flight < MAX_IN_FLIGHT:
+            self._send_queue(queue)
+        if not queue.in_flight:
+            del self._queues[queue.signature]
 
-    def _send_queue(self, lane: _Lane) -> None:
-        waiters, lane.queue, lane.bags, lane.ids = list(lane.queue), {}, 0, 0
+    def _send_queue(self, queue: _Queue) -> None:
+        waiters, queue.waiters, queue.bags, queue.ids = list(queue.waiters), {}, 0, 0
         if waiters:
-            lane.in_flight += 1
-            self._launch(waiters).add_done_callback(lambda _: self._landed(lane))
+            queue.in_flight += 1
+            self._send(waiters).add_done_callback(lambda _: self._batch_ended(queue))
 
-    def _launch(self, waiters: list[_Waiter], is_retry: bool = False) -> asyncio.Task[None]:
-        flight = _Flight(self._loop.create_task(self._fly(waiters, is_retry)), len(waiters))
+    def _send(self, waiters: list[_Waiter], is_retry: bool = False) -> asyncio.Task[None]:
+        batch = _SentBatch(self._loop.create_task(self._run_batch(waiters, is_retry)), len(waiters))
         for waiter in waiters:
-            waiter.flight = flight
-        return flight.task
+            waiter.batch = batch
+        return batch.task
 
-    def _landed(self, lane: _Lane) -> None:
-        lane.in_flight -= 1
-        if not lane.is_scheduled:
-            self._flush(lane)
+    def _batch_ended(self, queue: _Queue) -> None:
+        queue.in_flight -= 1
+        if not queue.is_scheduled:
+            self._flush(queue)
 
-    async def _fly(self, waiters: list[_Waiter], is_retry: bool) -> None:
+    async def _run_batch(self, waiters: list[_Waiter], is_retry: bool) -> None:
         try:
             if len(waiters) == 1:
-                waiters[0].settle(await self._run(waiters[0].request, waiters[0].deadline))
+                waiters[0].settle(await self._run(waiters[0].request, waiters[0].context))
                 return
             requests = [waiter.request for waiter in waiters]
-            pooled = await self._run(combine(requests), max([each.deadline for each in waiters]))
+            context = join_contexts([waiter.context for waiter in waiters])
+            pooled = await self._run(self._combine(requests), context)
             if pooled.missing:  # The lost shard may not matter to all of them.
                 self._retry(waiters, RETRY_PARTS)
                 return
@@ -193,7 +203,7 @@ class Batcher:
     def _retry(self, waiters: list[_Waiter], parts: int) -> None:
         """In the end a bad request is sent alone, so its error counts samples as its caller did."""
         for waiter in waiters:
-            waiter.flight = None
+            waiter.batch = None
         size = -(-len(waiters) // parts)
         self._parts_to_retry.extend(waiters[at : at + size] for at in range(0, len(waiters), size))
         self._send_retries()
@@ -202,11 +212,11 @@ class Batcher:
         while self._parts_to_retry and self._retries_in_flight < self._max_retries:
             if waiters := [w for w in self._parts_to_retry.popleft() if not w.answer.done()]:
                 self._retries_in_flight += 1
-                self._launch(waiters, is_retry=True).add_done_callback(self._retry_landed)
+                self._send(waiters, is_retry=True).add_done_callback(self._retry_ended)
         if not self._retries_in_flight:
             self._max_retries = MAX_RETRIES_IN_FLIGHT
 
-    def _retry_landed(self, _task: asyncio.Task[None]) -> None:
+    def _retry_ended(self, _task: asyncio.Task[None]) -> None:
         self._retries_in_flight -= 1
         self._send_retries()
 

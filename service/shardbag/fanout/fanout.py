@@ -2,15 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import groupby
 from typing import Any, TypeVar
 
-import numpy as np
-
-from shardbag.base.errors import DeadlineExceeded, NotFound, Unavailable
+from shardbag.base.context import CallContext
+from shardbag.base.errors import DeadlineExceeded, Unavailable
 from shardbag.cluster.cluster import Cluster
-from shardbag.cluster.served_version import ServedVersion
+from shardbag.fanout.admitted import AdmittedRequest
 from shardbag.fanout.hedged_call import HedgedCall, RetryBudget
 from shardbag.messages.pools import decode_blocks, encode_pool_request
 from shardbag.request.pooled import Pooled
@@ -34,10 +33,12 @@ class Observer:
     def shard_answered(self, slot: int, seconds: float) -> None: ...
     def retried(self, reason: str) -> None: ...
     def skipped(self, feature: str, table: str, count: int) -> None: ...
-    def merged(self, request: Request, split: float, shards: float, merge: float) -> None: ...
+    def merged(self, request: Request, context: CallContext) -> None: ...
 
 
 class _SlotLost(Exception):
+    """No replica of this slot could answer."""
+
     def __init__(self, slot: int, why: Unavailable) -> None:
         self.slot, self.why = slot, why
 
@@ -50,120 +51,123 @@ class _SlotsBehind(Exception):
 
 
 class Fanout:
+    """Answers a request from the shards, all from one version, or raises.
+
+    The router and direct clients each have one.
+    """
+
     def __init__(self, cluster: Cluster, limits: Limits, observer: Observer | None = None) -> None:
-        self._cluster, self.limits = cluster, limits
+        self._cluster, self._model, self.limits = cluster, cluster.model, limits
         self._observer = observer or Observer()
         self._budget = RetryBudget(self._observer.retried)
 
-    def reply_bytes(self, request: Request) -> int:
-        """The size of the answer. Refuses a request that is past a limit or has wrong keys."""
+    def admit(self, request: Request, lost: Collection[int] = ()) -> AdmittedRequest:
+        """Route a request, around the `lost` slots. Refuses one past a limit or with wrong keys."""
         self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
-        if not request.parts:
-            return 0
-        route = self._cluster.version_for(request.options).route(request.signature())
-        self.limits.check_reply_bytes(size := route.reply_bytes(request))
-        return size
+        version = self._model.version_for(request.options)
+        live = version.live.difference(lost) if lost else version.live
+        admitted = AdmittedRequest(request, version, live, version.route(request.signature(), live))
+        self.limits.check_reply_bytes(admitted.reply_bytes)
+        return admitted
 
-    async def lookup(self, request: Request, deadline: float) -> Pooled:
-        self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
-        if not request.parts and self._cluster.current is None:
-            return _dense_before_any_model(request)
+    async def lookup(self, request: AdmittedRequest, context: CallContext) -> Pooled:
         lost: dict[int, Unavailable] = {}
-        view = self._cluster.version_for(request.options)
-        is_patient = True
+        may_wait = True
         while True:
             try:
-                return await self._attempt(view, lost, request, deadline, is_patient)
+                return await self._attempt(request, context, lost, may_wait)
             except _SlotLost as loss:
                 lost[loss.slot] = loss.why
             except _SlotsBehind as behind:
-                await self._cluster.wait_for_slots(view, behind.slots)
-                lost, is_patient = {}, False
+                await self._cluster.wait_for_slots(request.version, behind.slots)
+                lost, may_wait = {}, False
             # Another shard may hold a copy of the tables, or another plan may have taken over.
             # The whole lookup starts again, so that its answer comes from a single version.
-            if (newer := self._cluster.version_for(request.options)) is not view:
-                view, lost = newer, {}
+            if self._model.version_for(request.options) is not request.version:
+                lost = {}
+            request = self.admit(request, lost)
 
     async def _attempt(
         self,
-        view: ServedVersion,
+        request: AdmittedRequest,
+        context: CallContext,
         lost: dict[int, Unavailable],
-        request: Request,
-        deadline: float,
-        is_patient: bool,
+        may_wait: bool,
     ) -> Pooled:
         started = time.monotonic()
-        if started >= deadline:
+        if started >= context.deadline:
             raise DeadlineExceeded("the deadline passed before the lookup began")
-        live = view.live.difference(lost) if lost else view.live
-        route = view.next_route(request.signature(), live)
-        self.limits.check_reply_bytes(reply_bytes := route.reply_bytes(request))
-        is_large = reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
+        version, live, route = request.version, request.live, request.route
+        if route.takes_turns:  # Turns are taken by batches, so not when a request is admitted.
+            route = version.next_route(request.signature(), live)
+        is_large = request.reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
 
         if is_large:
             prepared, work = await _off_the_loop(_prepare_and_split, route, request)
         else:
             prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
-        if len(live) < len(view.slots):
+        if len(live) < len(version.slots):
             needed = {item.kernel_call.shard for item in work} - live
-            if is_patient and needed and needed <= self._cluster.slots_catching_up(view):
+            if may_wait and needed and needed <= self._model.slots_catching_up(version):
                 raise _SlotsBehind(needed)
-            missing = self._missing(view, route, request, work, live, lost)
+            missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]
         sent = time.monotonic()
-        blocks = await self._gather(view, work, request, deadline)
+        blocks = await self._gather(request, context, work)
         gathered = time.monotonic()
-        arguments = route, prepared, blocks, view.model.version, missing
+        arguments = route, prepared, blocks, version.model.version, missing
         pooled = await _off_the_loop(merge, *arguments) if is_large else merge(*arguments)
-        pooled._version_uid = view.model.version_uid
+        pooled._version_uid = version.model.version_uid
 
-        self._observer.merged(request, sent - started, gathered - sent, time.monotonic() - gathered)
+        context.stage_seconds.update(
+            split=sent - started, shards=gathered - sent, merge=time.monotonic() - gathered
+        )
+        self._observer.merged(request, context)
         for output, count in prepared.skipped:
             self._observer.skipped(output.feature, output.table.name, count)
         return pooled
 
     def _missing(
-        self,
-        view: ServedVersion,
-        route: Route,
-        request: Request,
-        work: list[Work],
-        live: frozenset[int],
-        lost: dict[int, Unavailable],
+        self, request: AdmittedRequest, work: list[Work], lost: dict[int, Unavailable]
     ) -> list[str]:
         """The outputs that need a lost shard. Unless the caller allows that, it is an error."""
-        stranded = [item for item in work if item.kernel_call.shard not in live]
+        stranded = [item for item in work if item.kernel_call.shard not in request.live]
         if stranded and not request.options.allow_partial:
             slot = stranded[0].kernel_call.shard
+            loss = self._model.describe_loss(request.version, slot)
             cause = f" ({lost[slot]})" if slot in lost else ""
-            needed = f"output {outputs_touched(stranded[0])[0]!r} needs it"
-            raise Unavailable(f"{self._cluster.describe_loss(view, slot)}{cause}, and {needed}")
+            output = outputs_touched(stranded[0])[0]
+            raise Unavailable(f"{loss}{cause}, and output {output!r} needs it")
         affected = {name for item in stranded for name in outputs_touched(item)}
-        return [output.name for output in route.outputs if output.name in affected]
+        return [output.name for output in request.route.outputs if output.name in affected]
 
     async def _gather(
-        self, view: ServedVersion, work: list[Work], request: Request, deadline: float
+        self, request: AdmittedRequest, context: CallContext, work: list[Work]
     ) -> list[Block]:
-        calls = []
+        """Send each slot its work, all at once, and wait for every reply."""
+        version, calls = request.version, []
         try:
             for slot, group in groupby(work, lambda item: item.kernel_call.shard):
                 items = list(group)
-                message = encode_pool_request(view.model, slot, items)
-                call = Outgoing(METHOD_POOL, message, deadline, request.request_ids)
-                calls.append((slot, items, HedgedCall(view.slots[slot].copy, call, self._budget)))
+                sent = Outgoing(
+                    METHOD_POOL, encode_pool_request(version.model, slot, items), context
+                )
+                calls.append(
+                    (slot, items, HedgedCall(version.slots[slot].copy, sent, self._budget))
+                )
             blocks = []
-            for slot, items, exchange in calls:
+            for slot, items, call in calls:
                 try:
-                    received = await exchange.answer
+                    received = await call.answer
                 except Unavailable as error:
                     raise _SlotLost(slot, error) from None
-                self._observer.shard_answered(slot, exchange.seconds)
+                self._observer.shard_answered(slot, call.seconds)
                 blocks += decode_blocks(items, received.data)
             return blocks
         finally:
-            for _, _, exchange in calls:
-                exchange.cancel()
+            for _, _, call in calls:
+                call.cancel()
 
 
 async def _off_the_loop(work: Callable[..., T], *arguments: Any) -> T:
@@ -177,10 +181,3 @@ async def _off_the_loop(work: Callable[..., T], *arguments: Any) -> T:
 def _prepare_and_split(route: Route, request: Request) -> tuple[Prepared, list[Work]]:
     prepared = prepare(route, request)
     return prepared, split(route, prepared)
-
-
-def _dense_before_any_model(request: Request) -> Pooled:
-    if request.options.version is not None:
-        raise NotFound(f"version {request.options.version} is not held; no version is yet")
-    dtype = np.float16 if request.options.dtype == "fp16" else np.float32
-    return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [], {})

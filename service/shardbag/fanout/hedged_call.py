@@ -50,7 +50,10 @@ class RetryBudget:
 
 
 class HedgedCall:
-    """Tries each replica at most once. Whoever awaits `answer` must `cancel` it afterwards."""
+    """One call, sent to the least busy replica, and to another if that one fails or is slow.
+
+    It tries each replica at most once. Whoever awaits `answer` must `cancel` it afterwards.
+    """
 
     def __init__(
         self, replicas: Callable[[], Sequence[Connection]], call: Outgoing, budget: RetryBudget
@@ -88,7 +91,9 @@ class HedgedCall:
         if not isinstance(error, InvalidRequest | NotFound | DeadlineExceeded):
             # Moving away from a lost replica adds no load, so it needs no budget.
             is_lost = isinstance(error, Unavailable)
-            if self._has_hope() or self._retry("failover" if is_lost else "refused", is_lost):
+            if self._has_responsive_attempt() or self._retry(
+                "failover" if is_lost else "refused", is_lost
+            ):
                 return
             if self._open and is_lost:
                 return
@@ -97,14 +102,14 @@ class HedgedCall:
             self.answer.set_exception(type(error)(*error.args))
 
     def stalled(self) -> None:
-        if not self._has_hope():
+        if not self._has_responsive_attempt():
             self._retry("stalled", is_free=True)
 
     def _hedge(self) -> None:
         if len(self._open) == 1:
             self._retry("hedge", is_free=False)
 
-    def _has_hope(self) -> bool:
+    def _has_responsive_attempt(self) -> bool:
         return any(not connection.is_stalled for connection in self._open)
 
     def _retry(self, reason: str, is_free: bool) -> bool:
@@ -150,7 +155,7 @@ def _preference(connection: Connection) -> tuple[bool, int, float]:
     return connection.is_stalled, connection.load, connection.last_call_at
 
 
-async def exchange(
+async def call_any(
     replicas: Callable[[], Sequence[Connection]], call: Outgoing, budget: RetryBudget | None = None
 ) -> Received:
     attempt = HedgedCall(replicas, call, budget or RetryBudget())

@@ -52,7 +52,7 @@ def _add_batch(message: pb.LookupRequest, batch: JaggedBatch, is_variable: bool)
     )
 
 
-def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) -> Request:
+def decode_request(data: bytes, limits: Limits) -> Request:
     limits.check_request_bytes(len(data))
     message = parse(pb.LookupRequest, data)
     size, tensors = message.batch_size, message.features
@@ -73,7 +73,7 @@ def decode_request(data: bytes, limits: Limits, request_ids: tuple[str, ...]) ->
         batch = _decode_batch(tensor, size)
         parts += batch._by_batch_size()
         is_variable |= bool(batch.batch_size_per_key)
-    return Request(parts, size, options, request_ids, is_variable)
+    return Request(parts, size, options, is_variable)
 
 
 def _decode_batch(tensor: pb.KeyedJaggedTensor, batch_size: int) -> JaggedBatch:

@@ -43,7 +43,8 @@ class Parent:
         with suppress(OSError):
             self._socket.sendall(json.dumps(news).encode() + b"\n")
 
-    async def attend(self, server: "Server") -> None:
+    async def report_to_parent(self, server: "Server") -> None:
+        """Tell the parent the port, then that we are ready. Stop if the parent goes."""
         loop = asyncio.get_running_loop()
 
         def gone() -> None:

@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from shardbag.base.context import CallContext
 from shardbag.process.instruments import SECONDS, Histogram
 from shardbag.transport.admission import AdmissionQueue
 from shardbag.transport.status import OUTCOMES, message_of, outcome_of
@@ -18,8 +17,10 @@ _IDS_PER_LINE = 256
 
 
 class RequestRecorder:
+    """A server's request metrics, and its log of failed and slow requests, at a bounded rate."""
+
     def __init__(
-        self, prefix: str, registry: CollectorRegistry, admission: AdmissionQueue, slow: float
+        self, prefix: str, registry: CollectorRegistry, queue: AdmissionQueue, slow: float
     ) -> None:
         requests = Counter(
             f"{prefix}_requests", "Requests, by outcome.", ["outcome"], registry=registry
@@ -32,53 +33,37 @@ class RequestRecorder:
             SECONDS,
         ).series()
         for name, text, read in (
-            ("queued_requests", "Requests held now.", lambda: admission.requests),
-            (
-                "queued_bytes",
-                "Bytes of the requests held now, with replies.",
-                lambda: admission.bytes,
-            ),
-            ("max_queued_requests", "The limit on requests held.", lambda: admission.max_requests),
-            ("max_queued_bytes", "The limit on bytes held.", lambda: admission.max_bytes),
+            ("queued_requests", "Requests held now.", lambda: queue.requests),
+            ("queued_bytes", "Bytes of the requests held now, with replies.", lambda: queue.bytes),
+            ("max_queued_requests", "The limit on requests held.", lambda: queue.max_requests),
+            ("max_queued_bytes", "The limit on bytes held.", lambda: queue.max_bytes),
         ):
             Gauge(f"{prefix}_{name}", text, registry=registry).set_function(read)
         self._slow_seconds = slow
         self._second = self._lines = self._unlogged = 0
 
-    def succeeded(self, started: float, request_ids: Sequence[str], count: int = 1) -> None:
-        seconds = time.monotonic() - started
+    def succeeded(self, context: CallContext, count: int = 1) -> None:
+        seconds = time.monotonic() - context.started
         self._requests["ok"].inc(count)
         self._seconds.observe(seconds)
         if seconds >= self._slow_seconds:
-            self._log("slow request", "ok", seconds, request_ids)
+            self._log("slow request", "ok", seconds, context)
 
-    def failed(
-        self, started: float, request_ids: Sequence[str], error: BaseException, count: int = 1
-    ) -> None:
-        seconds, outcome = time.monotonic() - started, outcome_of(error)
+    def failed(self, context: CallContext, error: BaseException, count: int = 1) -> None:
+        seconds, outcome = time.monotonic() - context.started, outcome_of(error)
         self._requests[outcome].inc(count)
         if outcome != "cancelled":
             cause = error if outcome == "internal" else None
-            self._log(f"request failed: {message_of(error)}", outcome, seconds, request_ids, cause)
+            self._log(f"request failed: {message_of(error)}", outcome, seconds, context, cause)
         elif seconds >= self._slow_seconds:
-            self._log("slow request, given up by its caller", outcome, seconds, request_ids)
-
-    @contextmanager
-    def counting_failure(self, request_ids: Sequence[str]) -> Iterator[None]:
-        """For work on a request before it is run."""
-        started = time.monotonic()
-        try:
-            yield
-        except BaseException as error:
-            self.failed(started, request_ids, error)
-            raise
+            self._log("slow request, given up by its caller", outcome, seconds, context)
 
     def _log(
         self,
         message: str,
         outcome: str,
         seconds: float,
-        request_ids: Sequence[str],
+        context: CallContext,
         cause: BaseException | None = None,
     ) -> None:
         # In an overload, a line for each refusal would cost more than the refusal saves.
@@ -89,7 +74,7 @@ class RequestRecorder:
             self._unlogged += 1
             return
         fields = {
-            "request_ids": [name[:128] for name in request_ids[:_IDS_PER_LINE]],
+            "request_ids": [name[:128] for name in context.request_ids[:_IDS_PER_LINE]],
             "outcome": outcome,
             "seconds": round(seconds, 6),
         }

@@ -16,7 +16,7 @@ from shardbag.transport.admission import Reservation
 from shardbag.transport.channels import MAX_QUEUED_HEADER, server_options
 from shardbag.transport.frames import with_field
 from shardbag.transport.outbox import ReplyBody
-from shardbag.transport.responder import Context, Handler, Incoming, Responder, deadline_after
+from shardbag.transport.responder import GrpcContext, Handler, Incoming, Responder, context_for
 from shardbag.transport.security import Security
 from shardbag.transport.status import message_of, status_of
 from shardbag.v1.embeddings_pb2 import LookupResponse
@@ -92,7 +92,7 @@ class RpcServer:
             responder.announce_drain()
         await self._server.stop(seconds)
 
-    async def _stream(self, _requests: object, context: Context) -> None:
+    async def _stream(self, _requests: object, context: GrpcContext) -> None:
         await context.send_initial_metadata(self._headers)
         responder = Responder(context, self._handler, self._max_request_bytes)
         if self._is_draining:
@@ -105,16 +105,16 @@ class RpcServer:
         finally:
             self._responders.remove(responder)
 
-    def _unary(self, method: int) -> Callable[[bytes, Context], Awaitable[bytes]]:
-        async def answer(request: bytes, context: Context) -> bytes:
+    def _unary(self, method: int) -> Callable[[bytes, GrpcContext], Awaitable[bytes]]:
+        async def answer(request: bytes, context: GrpcContext) -> bytes:
             reservation, remaining = Reservation(), context.time_remaining()
             # Runs once the reply has gone out, so that one that is not read still counts.
             context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
-            deadline = deadline_after(None if remaining is None else max(remaining, 1e-6))
+            timeout = None if remaining is None else max(remaining, 1e-6)
             given = _header(context.invocation_metadata(), "x-request-id")
-            incoming = Incoming(method, request, deadline, [given] if given else [], reservation)
+            call_context = context_for(timeout, [given] if given else [])
             try:
-                outcome = self._handler(incoming)
+                outcome = self._handler(Incoming(method, request, call_context, reservation))
                 response, data = outcome if isinstance(outcome, ReplyBody) else await outcome
             except Exception as error:
                 await _abort(context, error)
@@ -154,7 +154,7 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         except Unauthenticated as error:
             refusal = error
 
-            async def refuse(_requests: object, context: Context) -> None:
+            async def refuse(_requests: object, context: GrpcContext) -> None:
                 await _abort(context, refusal)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
@@ -165,5 +165,5 @@ def _header(metadata: Any, name: str) -> str | None:
     return next((value for key, value in metadata or () if key == name), None)
 
 
-async def _abort(context: Context, error: Exception) -> None:
+async def _abort(context: GrpcContext, error: Exception) -> None:
     await context.abort(status_of(error).grpc, message_of(error))

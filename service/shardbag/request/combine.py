@@ -1,6 +1,7 @@
 """Many requests as one, and their answer as many again."""
 
-from itertools import accumulate, chain, pairwise
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from shardbag.request.pooled import Pooled, SequenceOutput
 from shardbag.request.request import Request
 
 
-def combine(requests: list[Request]) -> Request:
+def combine(requests: Sequence[Request]) -> Request:
     """The samples of requests with one signature, in order. Each has at least one sample."""
     first = requests[0]
     *starts, batch_size = accumulate([request.batch_size for request in requests], initial=0)
@@ -19,8 +20,7 @@ def combine(requests: list[Request]) -> Request:
         _combine_batches([request.parts[part] for request in requests], starts, batch_size)
         for part in range(len(first.parts))
     ]
-    request_ids = tuple(chain.from_iterable([request.request_ids for request in requests]))
-    return Request(parts, batch_size, first.options, request_ids)
+    return Request(parts, batch_size, first.options)
 
 
 def _combine_batches(batches: list[JaggedBatch], starts: list[int], size: int) -> JaggedBatch:
@@ -49,7 +49,7 @@ def _combine_batches(batches: list[JaggedBatch], starts: list[int], size: int) -
     )
 
 
-def separate(pooled: Pooled, requests: list[Request]) -> list[Pooled]:
+def separate(pooled: Pooled, requests: Sequence[Request]) -> list[Pooled]:
     """Each one's rows of an answer to `combine(requests)`, in which nothing is missing."""
     keys, dims, values, version = pooled.keys, pooled.dims, pooled.values, pooled.version
     spans = list(pairwise(accumulate([request.batch_size for request in requests], initial=0)))

@@ -35,12 +35,11 @@ def make_request(
     weights: BagsByFeature | None,
     batch_size: int | None,
     options: Options,
-    request_id: str,
     inverse_indices: BagsByFeature | None = None,
 ) -> Request:
     is_plain = weights is None and inverse_indices is None and batch_size is None
     if is_plain and isinstance(features, JaggedBatch) and features.batch_size_per_key is None:
-        return Request(features._by_batch_size(), features.batch_size, options, (request_id,))
+        return Request(features._by_batch_size(), features.batch_size, options)
     batches = _as_batches(features, weights, inverse_indices)
 
     # A batch with no keys and no samples says nothing about the batch size.
@@ -51,9 +50,7 @@ def make_request(
         sizes = [len(row) for row in inverse.values()] or [max(sizes)]
     size = (sizes or [0])[0] if batch_size is None else as_count(batch_size, "batch_size")
     parts = [part for batch in batches for part in batch._by_batch_size()]
-    request = Request(
-        parts, size, options, (request_id,), is_variable, inverse if is_variable else None
-    )
+    request = Request(parts, size, options, is_variable, inverse if is_variable else None)
     if others := set(sizes) - {size}:
         raise InvalidRequest(f"the batch size is {size}, but a batch has {min(others)} samples")
     return request

@@ -42,7 +42,7 @@ def fields_of(document: Any) -> dict[str, Any]:
     return fields
 
 
-def request_from(fields: dict[str, Any], request_id: str) -> Request:
+def request_from(fields: dict[str, Any]) -> Request:
     get = fields.get
     options = make_options(
         get("model"),
@@ -52,12 +52,7 @@ def request_from(fields: dict[str, Any], request_id: str) -> Request:
         get("allow_partial", False),
     )
     return make_request(
-        fields["features"],
-        get("weights"),
-        get("batch_size"),
-        options,
-        request_id,
-        get("inverse_indices"),
+        fields["features"], get("weights"), get("batch_size"), options, get("inverse_indices")
     )
 
 

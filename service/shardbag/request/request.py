@@ -11,6 +11,8 @@ ReplyDtype = Literal["fp32", "fp16"]
 
 
 class Options(NamedTuple):
+    """What a caller chooses about a lookup, apart from its ids."""
+
     model: str | None = None
     version: int | None = None
     tables: tuple[str, ...] | None = None
@@ -39,7 +41,7 @@ class Request:
     """
 
     __slots__ = (
-        *("parts", "batch_size", "options", "request_ids", "is_variable", "inverse"),
+        *("parts", "batch_size", "options", "is_variable", "inverse"),
         *("num_keys", "num_bags", "num_ids", "largest_batch"),
     )
 
@@ -48,11 +50,10 @@ class Request:
         parts: list[JaggedBatch],
         batch_size: int,
         options: Options,
-        request_ids: tuple[str, ...] = (),
         is_variable: bool = False,
         inverse: InverseIndices | None = None,
     ) -> None:
-        self.parts, self.options, self.request_ids = parts, options, request_ids
+        self.parts, self.options = parts, options
         self.is_variable, self.inverse = is_variable, inverse
         self.batch_size = self.largest_batch = batch_size
         self.num_keys = self.num_bags = self.num_ids = 0

@@ -4,13 +4,13 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.model.id_policy import SKIPPED, rows_of
 from shardbag.model.plan import Piece
 from shardbag.request.json_lookup import check_finite
 from shardbag.request.pooled import Floats, Pooled
 from shardbag.request.request import Request
-from shardbag.request.request_ids import new_request_id
 from shardbag.router.router import Router
 from shardbag.routing.selection import Selected
 from shardbag.transport.admission import Reservation
@@ -19,25 +19,25 @@ MAX_BAGS_AND_IDS = 2048
 MAX_VALUES = 2**20
 
 
-async def explain(router: Router, request: Request, deadline: float) -> dict[str, Any]:
+async def explain(router: Router, request: Request, context: CallContext) -> dict[str, Any]:
     """The results are those of a real lookup, and the vectors come from the same version."""
     router.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
     shown = _ids_shown(request)
     if (count := request.num_keys * request.largest_batch + shown.total()) > MAX_BAGS_AND_IDS:
         raise InvalidRequest(f"explain takes {MAX_BAGS_AND_IDS} bags and ids at most, not {count}")
-    pooled = await _look_up(router, request, deadline)
+    pooled = await _look_up(router, request, context)
     check_finite(pooled.values)
     if not request.parts:
         return {"version": pooled.version, "outputs": []}
     options = request.options._replace(version=pooled.version, dtype="fp32", unpooled=True)
-    unpooled = Request(request.parts, request.batch_size, options, (), request.is_variable)
-    view = router.cluster.version_for(options)
-    route = view.route(request.signature())
+    unpooled = Request(request.parts, request.batch_size, options, request.is_variable)
+    version = router.cluster.model.version_for(options)
+    route = version.route(request.signature())
     count = sum(shown[output.feature] * output.table.embedding_dim for output in route.outputs)
     if count > MAX_VALUES:
         raise InvalidRequest(f"explain shows {MAX_VALUES} values at most, not {count}")
-    rows = await _look_up(router, unpooled, deadline)
-    if not pooled._version_uid == view.model.version_uid == rows._version_uid:
+    rows = await _look_up(router, unpooled, context)
+    if not pooled._version_uid == version.model.version_uid == rows._version_uid:
         raise Unavailable(f"version {pooled.version} was replaced meanwhile; ask again")
     vectors = rows.sequences
 
@@ -65,11 +65,10 @@ def _ids_shown(request: Request) -> Counter[str]:
     return shown
 
 
-async def _look_up(router: Router, request: Request, deadline: float) -> Pooled:
+async def _look_up(router: Router, request: Request, context: CallContext) -> Pooled:
     reservation = Reservation()
     try:
-        ids = request.request_ids or (new_request_id(),)
-        return await router.lookup(lambda: request, 8 * request.num_ids, deadline, ids, reservation)
+        return await router.lookup(lambda: request, 8 * request.num_ids, context, reservation)
     finally:
         reservation.give_back()
 

@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest
 from shardbag.base.numbers import as_timeout
 from shardbag.messages.models import as_json, encode_model
@@ -24,7 +25,7 @@ from shardbag.router.explain import explain
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
 from shardbag.transport.admission import Reservation
-from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, deadline_after
+from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
 
 _DISCARD_SECONDS = 5
 
@@ -39,12 +40,10 @@ def add_routes(router: Router) -> None:
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
         with _named(http) as request_id:
-            request, size, deadline = await _read_lookup(router, http, request_id)
+            request, size, context = await _read_lookup(router, http, request_id)
             reservation = Reservation()
             try:
-                pooled = await router.lookup(
-                    lambda: request, size, deadline, (request_id,), reservation
-                )
+                pooled = await router.lookup(lambda: request, size, context, reservation)
                 chunks = write_answer(pooled, request.options.allow_partial)
             except BaseException:
                 reservation.give_back()
@@ -54,10 +53,10 @@ def add_routes(router: Router) -> None:
     @app.post("/v1/explain")
     async def explanation(http: Request) -> Response:
         with _named(http) as request_id:
-            request, _, deadline = await _read_lookup(router, http, request_id)
+            request, _, context = await _read_lookup(router, http, request_id)
             # An explanation names no missing outputs, so their zeros would pass for rows.
             request.options = request.options._replace(allow_partial=False)
-            steps = await explain(router, request, deadline)
+            steps = await explain(router, request, context)
         return Json(steps, headers={"X-Request-Id": request_id})
 
     @app.get("/v1/model")
@@ -86,14 +85,20 @@ def _named(http: Request) -> Iterator[str]:
         raise
 
 
-async def _read_lookup(router: Router, http: Request, request_id: str) -> tuple[Lookup, int, float]:
-    """The lookup, its size in bytes, and its deadline."""
-    with router.server.recorder.counting_failure((request_id,)):
+async def _read_lookup(
+    router: Router, http: Request, request_id: str
+) -> tuple[Lookup, int, CallContext]:
+    """The lookup, its size in bytes, and its context, whose deadline counts from now."""
+    reading = CallContext(DEFAULT_TIMEOUT_SECONDS, (request_id,))
+    try:
         body = await _read_body(router, http)
         fields = await asyncio.to_thread(read_fields, body)
-        request = await asyncio.to_thread(request_from, fields, request_id)
+        request = await asyncio.to_thread(request_from, fields)
         seconds = as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS))
-    return request, len(body), deadline_after(seconds)
+    except BaseException as error:
+        router.server.recorder.failed(reading, error)
+        raise
+    return request, len(body), context_for(seconds, (request_id,))
 
 
 async def _read_body(router: Router, http: Request) -> bytearray:

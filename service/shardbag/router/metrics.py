@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from shardbag.base.context import CallContext
 from shardbag.base.jagged import Integers
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Observer
@@ -21,12 +22,14 @@ _BAGS_BEFORE_COUNTING = 2**18
 
 
 class RouterMetrics(Observer, Collector):
+    """Hears how lookups go, and reads the served version whenever Prometheus scrapes."""
+
     def __init__(self, registry: CollectorRegistry, cluster: Cluster) -> None:
         histogram = partial(Histogram, registry)
         stages = histogram("shardbag_stage_seconds", "Time in each stage.", SECONDS, "stage")
-        self._decode, self._split, self._shards, self._merge = (
-            stages.series(stage) for stage in ("decode", "split", "shards", "merge")
-        )
+        self._stages = {
+            name: stages.series(name) for name in ("decode", "split", "shards", "merge")
+        }
         self._calls = histogram(
             "shardbag_call_seconds", "Round trips to each shard, with retries.", SECONDS, "shard"
         )
@@ -43,7 +46,7 @@ class RouterMetrics(Observer, Collector):
         registry.register(self)
 
     def decoded(self, seconds: float) -> None:
-        self._decode.observe(seconds)
+        self._stages["decode"].observe(seconds)
 
     def shard_answered(self, slot: int, seconds: float) -> None:
         self._calls.series(slot).observe(seconds)
@@ -54,24 +57,23 @@ class RouterMetrics(Observer, Collector):
     def skipped(self, feature: str, table: str, count: int) -> None:
         self._skipped[feature, table] += count
 
-    def merged(self, request: Request, split: float, shards: float, merge: float) -> None:
-        self._split.observe(split)
-        self._shards.observe(shards)
-        self._merge.observe(merge)
+    def merged(self, request: Request, context: CallContext) -> None:
+        for stage, seconds in context.stage_seconds.items():
+            self._stages[stage].observe(seconds)
         self._samples.observe(request.batch_size)
-        self._requests.observe(len(request.request_ids))
+        self._requests.observe(len(context.request_ids))
         self._features.add(request)
 
     def collect(self) -> Iterator[Metric]:
-        if (view := self._cluster.current) is None:
+        if (current := self._cluster.model.current) is None:
             return
-        model = view.model
+        model = current.model
         version = GaugeMetricFamily("shardbag_model_version", "Served now.", labels=["model"])
         version.add_metric([model.name], model.version)
         replicas = GaugeMetricFamily(
             "shardbag_replicas", "Responsive replicas of each shard.", labels=["shard"]
         )
-        for slot, connections in enumerate(view.slots):
+        for slot, connections in enumerate(current.slots):
             replicas.add_metric([str(slot)], sum(not each.is_stalled for each in connections))
         held: Tally[tuple[str, str]] = Tally()
         for piece in model.pieces:

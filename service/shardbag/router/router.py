@@ -2,10 +2,15 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
-from shardbag.base.errors import InvalidRequest
+import numpy as np
+
+from shardbag.base.context import CallContext
+from shardbag.base.errors import InvalidRequest, NotFound
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.report import describe_cluster
+from shardbag.fanout.admitted import combine_admitted
 from shardbag.fanout.batcher import Batcher, may_concern_only_some
 from shardbag.fanout.fanout import Fanout
 from shardbag.messages.answers import encode_response
@@ -36,6 +41,8 @@ _UNARY = {
 
 
 class Router:
+    """The one implementation behind the gRPC and HTTP fronts. It counts each lookup once."""
+
     def __init__(self, settings: Settings, limits: Limits) -> None:
         self.limits = limits
         self.cluster = Cluster(settings.security, self._cluster_changed)
@@ -47,11 +54,11 @@ class Router:
             unary=_UNARY,
             handler=self._handle,
             max_request_bytes=limits.max_request_bytes,
-            why_unready=self.cluster.problem,
+            why_unready=self.cluster.model.problem,
         )
         self._metrics = RouterMetrics(self.server.registry, self.cluster)
         self._fanout = Fanout(self.cluster, limits, self._metrics)
-        self._batcher = Batcher(self._fanout.lookup)
+        self._batcher = Batcher(self._fanout.lookup, combine_admitted)
 
     async def run(self) -> None:
         try:
@@ -60,21 +67,17 @@ class Router:
             await self.cluster.close()
 
     def model(self, name: str | None = None, version: int | None = None) -> Model:
-        return self.cluster.version_for(Options(name, version)).model
+        return self.cluster.model.version_for(Options(name, version)).model
 
     def describe(self) -> embeddings_pb2.Cluster:
         return describe_cluster(self.cluster, self.limits)
 
     async def lookup(
-        self,
-        decode: Callable[[], Request],
-        size: int,
-        deadline: float,
-        request_ids: tuple[str, ...],
-        reservation: Reservation,
+        self, decode: Callable[[], Request], size: int, context: CallContext, place: Reservation
     ) -> Pooled:
         """Run one request of `size` bytes, whichever front it came through."""
         started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
+        count = len(context.request_ids)
         try:
             admission.check(size)  # Before any work, so that refusing stays cheap.
             request = decode()
@@ -84,29 +87,36 @@ class Router:
                     await self.cluster.catch_up(request.options.version)
                 finally:
                     admission.leave(size)
-            reservation.take(admission, size + self._fanout.reply_bytes(request))
-            self._metrics.decoded(time.monotonic() - started)
-            pooled = await self._batcher.lookup(request, deadline)
+            if request.parts or self.cluster.model.current is not None:
+                admitted = self._fanout.admit(request)
+                place.take(admission, size + admitted.reply_bytes)
+                self._metrics.decoded(time.monotonic() - started)
+                pooled = await self._batcher.lookup(admitted, context)
+            else:
+                pooled = self._dense_before_any_model(request)
             if request.inverse is not None:
                 expand(pooled, request.inverse, request.batch_size)
         except BaseException as error:
             # A client sends such a batch again in parts, and its lookups are counted then.
-            if len(request_ids) == 1 or not may_concern_only_some(error):
-                recorder.failed(started, request_ids, error, len(request_ids))
+            if count == 1 or not may_concern_only_some(error):
+                recorder.failed(context, error, count)
             raise
-        recorder.succeeded(started, request_ids, len(request_ids))
+        recorder.succeeded(context, count)
         return pooled
+
+    def _dense_before_any_model(self, request: Request) -> Pooled:
+        self.limits.check_sizes(request.batch_size, 0, 0)
+        if request.options.version is not None:
+            raise NotFound(f"version {request.options.version} is not held; no version is yet")
+        dtype = np.float16 if request.options.dtype == "fp16" else np.float32
+        return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [], {})
 
     async def _handle(self, call: Incoming) -> ReplyBody:
         if call.method in (stream_pb2.METHOD_LOOKUP, _UNARY_LOOKUP):
-            ids = tuple(call.request_ids) or (new_request_id(),)
-            pooled = await self.lookup(
-                lambda: decode_request(call.request, self.limits, ids),
-                len(call.request),
-                call.deadline,
-                ids,
-                call.reservation,
-            )
+            context = call.context
+            context.request_ids = tuple(context.request_ids) or (new_request_id(),)
+            decode = partial(decode_request, call.request, self.limits)
+            pooled = await self.lookup(decode, len(call.request), context, call.reservation)
             return encode_response(pooled, inline_sequences=call.method == _UNARY_LOOKUP)
         if call.method == stream_pb2.METHOD_GET_MODEL:
             wanted = parse(embeddings_pb2.GetModelRequest, call.request)
@@ -121,5 +131,5 @@ class Router:
         raise InvalidRequest(f"a router has no method {call.method}")
 
     def _cluster_changed(self) -> None:
-        if self.cluster.current is not None:
+        if self.cluster.model.current is not None:
             self.server.is_ready.set()

@@ -7,6 +7,8 @@ DEFAULT_MAX_BYTES = 2**30
 
 
 class AdmissionQueue:
+    """Counts the requests that a process holds, and their bytes, and refuses any past a limit."""
+
     def __init__(self, owner: str, max_requests: int, max_bytes: int) -> None:
         self.owner, self.max_requests, self.max_bytes = owner, max_requests, max_bytes
         self.requests = self.bytes = 0

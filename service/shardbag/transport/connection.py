@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unauthenticated, Unavailable
 from shardbag.transport.addresses import Address
 from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM
@@ -32,9 +33,7 @@ class ConnectionLost(Unavailable):
 class Outgoing(NamedTuple):
     method: Method
     request: bytes
-    deadline: float
-    """On the clock of `time.monotonic`."""
-    request_ids: tuple[str, ...] = ()
+    context: CallContext
 
 
 class Received(NamedTuple):
@@ -178,8 +177,8 @@ class Connection:
                 id=call_id,
                 method=call.method,
                 request=call.request,
-                timeout_us=max(1, int((call.deadline - now) * 1e6)),
-                request_ids=call.request_ids,
+                timeout_us=max(1, int((call.context.deadline - now) * 1e6)),
+                request_ids=call.context.request_ids,
             )
         for call_id in sent:
             del self._unsent[call_id]

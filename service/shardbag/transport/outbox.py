@@ -15,6 +15,8 @@ _WHOLE_BYTES = 2 * FRAME_BYTES
 
 
 class ReplyBody(NamedTuple):
+    """What a handler returns: an encoded message, and arrays that travel beside it."""
+
     response: bytes = b""
     data: Sequence[memoryview] = ()
 
@@ -45,6 +47,8 @@ class _Waiting:
 
 
 class Outbox:
+    """The replies of one stream that have yet to be sent. Each keeps its reservation till then."""
+
     def __init__(self) -> None:
         self._whole: deque[_Waiting] = deque()
         self._in_parts: deque[_Waiting] = deque()

@@ -1,13 +1,13 @@
 """The server's end of a stream: runs each call, and sends its reply when it is ready."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest, Overloaded
 from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
 from shardbag.transport.admission import Reservation
@@ -24,24 +24,27 @@ _LINGER_SECONDS = 1
 
 
 class Incoming(NamedTuple):
+    """A call as a server's handler gets it, from a stream or from a unary method."""
+
     method: int
     request: bytes
-    deadline: float
-    request_ids: Sequence[str]
+    context: CallContext
     reservation: Reservation
 
 
 Handler = Callable[[Incoming], ReplyBody | Coroutine[Any, Any, ReplyBody]]
 """One that has the answer at once returns it, which saves a task."""
-Context = grpc.aio.ServicerContext[bytes, bytes]
+GrpcContext = grpc.aio.ServicerContext[bytes, bytes]
 
 
-def deadline_after(seconds: float | None) -> float:
-    return time.monotonic() + min(seconds or DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS)
+def context_for(timeout: float | None, request_ids: Sequence[str]) -> CallContext:
+    return CallContext(min(timeout or DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS), request_ids)
 
 
 class Responder:
-    def __init__(self, context: Context, handler: Handler, max_request_bytes: int) -> None:
+    """Serves one stream. Each call gets one reply, unless its caller withdraws it or leaves."""
+
+    def __init__(self, context: GrpcContext, handler: Handler, max_request_bytes: int) -> None:
         self._context, self._handler = context, handler
         self._running: dict[int, asyncio.Task[ReplyBody]] = {}
         self._outbox = Outbox()
@@ -106,15 +109,10 @@ class Responder:
         return calls
 
     def _start(self, call: Call) -> None:
-        call_id, reservation, deadline = (
-            call.id,
-            Reservation(),
-            deadline_after(call.timeout_us / 1e6),
-        )
+        call_id, reservation = call.id, Reservation()
+        context = context_for(call.timeout_us / 1e6, call.request_ids)
         try:
-            answer = self._handler(
-                Incoming(call.method, call.request, deadline, call.request_ids, reservation)
-            )
+            answer = self._handler(Incoming(call.method, call.request, context, reservation))
         except Exception as error:
             self._reply(call_id, error, reservation)
             return

@@ -95,7 +95,9 @@ class Shard:
         started = time.monotonic()
         try:
             pooler, work = self._admit(call, started)
-            blocks = self._workers.pool_if_small(pooler, work, call.deadline, len(call.request_ids))
+            blocks = self._workers.pool_if_small(
+                pooler, work, call.context.deadline, len(call.context.request_ids)
+            )
         except Exception as error:
             self._failed(call, started, error)
             raise
@@ -107,7 +109,7 @@ class Shard:
         self, call: Incoming, started: float, pooler: Pooler, work: list[Checked]
     ) -> ReplyBody:
         try:
-            blocks = await self._workers.pool(pooler, work, call.deadline)
+            blocks = await self._workers.pool(pooler, work, call.context.deadline)
         except BaseException as error:
             self._failed(call, started, error)
             raise
@@ -132,11 +134,11 @@ class Shard:
     ) -> ReplyBody:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
-        self.server.recorder.succeeded(started, call.request_ids)
+        self.server.recorder.succeeded(call.context)
         return ReplyBody(b"", blocks)
 
     def _failed(self, call: Incoming, started: float, error: BaseException) -> None:
-        self.server.recorder.failed(started, call.request_ids, error)
+        self.server.recorder.failed(call.context, error)
         if isinstance(error, DeviceFault):
             self.server.stop(error)
             raise Unavailable(f"shard {self._slot} is restarting: {error}") from None

@@ -38,7 +38,7 @@ def wait_direct_client_has(load, process):
     """It hears of a replica from a router, and so a little later."""
 
     def has_it():
-        statuses = load.clients[1]._client._session._direct._cluster.statuses
+        statuses = load.clients[1]._client._session._direct._cluster.polled
         return any(str(connection.address) == process.address for connection in list(statuses))
 
     wait_until(has_it, "the direct client has the replica")

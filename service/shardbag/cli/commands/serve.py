@@ -105,7 +105,7 @@ def serve_command(
                 command = [*arguments, f"--index={index}", "--", model]
                 router.server.spawn(keep_running(f"shard {index}", command, partial(found, index)))
             if parent := Parent.find():
-                router.server.spawn(parent.attend(router.server))
+                router.server.spawn(parent.report_to_parent(router.server))
             router.server.spawn(_announce(router, settings.security.tls is not None))
             await router.run()
 
@@ -118,7 +118,7 @@ async def _announce(router: "Router", has_tls: bool) -> None:
         try:
             await asyncio.wait_for(server.is_ready.wait(), _NAG_SECONDS)
         except TimeoutError:
-            log.warning("%s", router.cluster.problem())
+            log.warning("%s", router.cluster.model.problem())
     model = router.model()
     typer.echo(
         f"Serving version {model.version} of {model.name!r} from {model.plan.num_shards} shard(s): "

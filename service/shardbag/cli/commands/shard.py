@@ -50,7 +50,7 @@ def shard_command(
             str(Address.parse(advertise)) if advertise else "",
         )
         if parent := Parent.find():
-            shard.server.spawn(parent.attend(shard.server))
+            shard.server.spawn(parent.report_to_parent(shard.server))
         await shard.run()
 
     run_server(f"shard {index}", server, main)

@@ -1,0 +1,186 @@
+"""One model's versions as the shards hold them: which to serve, and which to lease."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+
+from shardbag.base.errors import NotFound, Unavailable
+from shardbag.cluster.choice import best_version, later
+from shardbag.cluster.leases import LEASE_SECONDS, WantedLeases, leases_for
+from shardbag.cluster.served_version import Key, ServedVersion
+from shardbag.cluster.status_poll import PolledStatus, failure_of
+from shardbag.model.model import Model
+from shardbag.request.request import Options
+from shardbag.transport.connection import Connection
+from shardbag.v1.model_pb2 import Activation
+
+log = logging.getLogger(__name__)
+
+
+class ServedModel:
+    """Decides from the shards' statuses which version lookups get. It makes no calls itself.
+
+    It leaves a working version only for one that every slot holds and has promised to keep.
+    Once it serves a model, no model with another id takes that one's place.
+    """
+
+    def __init__(
+        self,
+        polled: Mapping[Connection, PolledStatus],
+        connection_problems: Callable[[], list[str]],
+        on_update: Callable[[], None],
+    ) -> None:
+        """Whoever changes `polled` must then call `update`."""
+        self.current: ServedVersion | None = None
+        """What lookups get. It stays when a shard is lost, since other requests still work."""
+        self.versions: dict[Key, ServedVersion] = {}
+        self.leases = WantedLeases({})
+        self._polled, self._connection_problems = polled, connection_problems
+        self._on_update = on_update
+        self._activations: dict[str, Activation] = {}
+        """By model id: the latest that any shard has seen, so that a stale one cannot undo it."""
+
+    def adopt(self, model: Model) -> None:
+        """Start from the model that a router serves, even if some of its shards are lost."""
+        if self.current is None:
+            version = ServedVersion(model)
+            self.current = self.versions.setdefault(version.key, version)
+            self.update()
+
+    def version_for(self, options: Options) -> ServedVersion:
+        """The version that answers a lookup. Naming a version leases it."""
+        if self.current is None:
+            raise Unavailable(self.problem())
+        model = self.current.model
+        if options.model is not None and options.model != model.name:
+            raise NotFound(f"model {options.model[:200]!r} is not served here; {model.name!r} is")
+        if options.version is None:
+            return self.current
+        if (named := self.find(options.version)) is None:
+            numbers = sorted({model.version, *(each.model.version for each in self._complete())})
+            raise NotFound(
+                f"version {options.version} of model {model.name!r} is not held; "
+                f"the shards hold {_in_short(numbers)}"
+            )
+        named.named_until = time.monotonic() + LEASE_SECONDS
+        if named.model.version_uid not in self.leases.versions:
+            self.update()
+        return named
+
+    def find(self, number: int) -> ServedVersion | None:
+        """A version that is in use stays known when a shard is lost, as the current one does."""
+        if self.current is None or number == self.current.model.version:
+            return self.current
+        alike = [each for each in self._ours() if each.model.version == number]
+        usable = [each for each in alike if each.is_complete or _was_named(each)]
+        return max(usable, key=lambda each: (each.is_complete, not each.is_withdrawn), default=None)
+
+    def update(self) -> None:
+        """Take in the statuses, move to a better version if that is safe, and choose the leases."""
+        statuses = [polled.status for polled in self._polled.values()]
+        for status in statuses:
+            seen = self._activations.get(status.model_id, status.activation)
+            self._activations[status.model_id] = later(seen, status.activation)
+        self._update_replicas()
+        complete = self._complete()
+        model_id = (self.current or complete[0]).model.id if complete else ""
+        best = best_version(complete, self.current, self._activations.get(model_id, Activation()))
+        if best is not None and best is not self.current and self._may_move_to(best):
+            self.current, model = best, best.model
+            log.info(
+                "serving version %d of model %r from %d shards (plan %s)",
+                *(model.version, model.name, model.plan.num_shards, model.plan.id),
+            )
+        used = [v for v in self.versions.values() if v in (self.current, best) or _was_named(v)]
+        self.leases = leases_for(self.current, used, statuses)
+        self._on_update()
+
+    def slots_catching_up(self, version: ServedVersion) -> set[int]:
+        """Slots with a working replica of this plan, which loads this version once it is leased."""
+        model, slots = version.model, set()
+        for connection, polled in self._polled.items():
+            status = polled.status
+            is_working = connection.ended is None and not connection.is_stalled
+            has_plan = any(plan_id == model.plan.id for _, plan_id in polled.ready)
+            has_failed = any(
+                # Older shards give no uid for a version that failed.
+                v.problem and v.version == model.version and v.version_uid in ("", version.key[0])
+                for v in status.versions
+            )
+            if is_working and has_plan and status.model_id == model.id and not has_failed:
+                slots.add(status.slot)
+        return slots
+
+    def problem(self) -> str:
+        """Why some or all lookups fail, or nothing if none do."""
+        if (current := self.current) is not None:
+            return "; ".join(self.describe_loss(current, slot) for slot in current.lost_slots())
+        reasons = self._connection_problems()
+        reasons += filter(None, (failure_of(polled.status) for polled in self._polled.values()))
+        if nearest := max(self.versions.values(), key=lambda each: len(each.live), default=None):
+            lacking = ", ".join(map(str, nearest.lost_slots()))
+            reasons.insert(0, f"waiting for shard {lacking} of {len(nearest.slots)}")
+        if len({frozenset(each.ready) for each in self._polled.values() if each.ready}) > 1:
+            reasons.insert(1, "the shards disagree on the model, the version or the plan")
+        return f"no complete model yet: {'; '.join(reasons) or 'no shard has loaded its rows'}"
+
+    def describe_loss(self, version: ServedVersion, slot: int) -> str:
+        loss = f"shard {slot} of {len(version.slots)} has no live replica"
+        for connection, (status, *_) in self._polled.items():
+            if status.slot == slot and status.model_id != version.model.id:
+                return (
+                    f"{loss}; {connection.address} holds another model, {status.model_name!r} "
+                    f"with id {status.model_id} (restart the router to serve that one)"
+                )
+            if status.slot == slot and (failure := failure_of(status)):
+                return f"{loss}; {connection.address} failed to load {failure}"
+        return loss
+
+    def _update_replicas(self) -> None:
+        """Tell each version which connections hold it, and forget versions that nobody needs."""
+        held = {key: each for polled in self._polled.values() for key, each in polled.ready.items()}
+        self.versions.update(held | self.versions)
+        # A process that is reached at two addresses counts as one replica.
+        processes = {
+            polled.status.instance: (connection, polled)
+            for connection, polled in self._polled.items()
+            if connection.ended is None
+        }
+        holders: dict[Key, list[tuple[int, Connection]]] = {}
+        for connection, polled in processes.values():
+            for key in polled.ready:
+                holders.setdefault(key, []).append((polled.status.slot, connection))
+        statuses = [polled.status for _, polled in processes.values()]
+        withdrawn = {v.version_uid for each in statuses for v in each.versions if v.is_withdrawn}
+        for key, version in list(self.versions.items()):
+            version.is_withdrawn = version.model.version_uid in withdrawn
+            version.set_replicas(holders.get(key, []))
+            if key not in held and version is not self.current and not _was_named(version):
+                del self.versions[key]
+
+    def _may_move_to(self, version: ServedVersion) -> bool:
+        """Not before every slot has promised to keep it, unless there is nothing to lose."""
+        if self.current is None or not self.current.is_complete:
+            return True
+        uid = version.model.version_uid
+        return all(
+            any(uid in self._polled[each].leased and not each.is_stalled for each in replicas)
+            for replicas in version.slots
+        )
+
+    def _ours(self) -> list[ServedVersion]:
+        versions, current = self.versions.values(), self.current
+        return [each for each in versions if current is None or each.model.id == current.model.id]
+
+    def _complete(self) -> list[ServedVersion]:
+        return [version for version in self._ours() if version.is_complete]
+
+
+def _was_named(version: ServedVersion) -> bool:
+    return version.named_until > time.monotonic()
+
+
+def _in_short(numbers: list[int]) -> str:
+    if len(numbers) > 8:
+        return f"{len(numbers)} versions from {numbers[0]} to {numbers[-1]}"
+    return ", ".join(map(str, numbers))

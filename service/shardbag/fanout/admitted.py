@@ -1,0 +1,30 @@
+"""A request that is known to be within the limits, with its route."""
+
+from shardbag.cluster.served_version import ServedVersion
+from shardbag.request.combine import combine
+from shardbag.request.request import Request
+from shardbag.routing.route import Route
+
+
+class AdmittedRequest(Request):
+    """A request, with the version that will answer it, its route and the size of its answer.
+
+    The route calls only the slots in `live`, if it can. Should a shard be gone or have dropped the
+    version by the time that the request is sent, the fan-out routes it again.
+    """
+
+    __slots__ = ("live", "reply_bytes", "route", "version")
+
+    def __init__(
+        self, request: Request, version: ServedVersion, live: frozenset[int], route: Route
+    ) -> None:
+        parts, size, options = request.parts, request.batch_size, request.options
+        super().__init__(parts, size, options, request.is_variable, request.inverse)
+        self.version, self.live, self.route = version, live, route
+        self.reply_bytes = route.reply_bytes(request)
+
+
+def combine_admitted(requests: list[AdmittedRequest]) -> AdmittedRequest:
+    """The last to be admitted has the newest version, which is right for all of them."""
+    last = requests[-1]
+    return AdmittedRequest(combine(requests), last.version, last.live, last.route)
