@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from shardbag.model.schema import first_repeated
+from shardbag.base.names import first_repeated
 
 
 class RepeatedKey(ValueError):

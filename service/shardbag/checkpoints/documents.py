@@ -8,7 +8,7 @@ import yaml
 
 from shardbag.base import strict_json
 from shardbag.base.errors import InvalidModel
-from shardbag.model.schema import first_repeated
+from shardbag.base.names import first_repeated
 
 # Far above any config, and low enough that a checkpoint given by mistake is not read.
 _MAX_BYTES = 16 * 2**20

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.names import first_repeated
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, Tensor
-from shardbag.model.schema import first_repeated
 
 # TorchRec's two collections, and the reference DLRM. The match is at the end of the name, since
 # optimizer state has the tables' shapes and names that contain theirs.
