@@ -13,7 +13,7 @@ from torchrec.quant.embedding_modules import (
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.draft import draft_config
-from shardbag.checkpoints.formats.detect import read_checkpoint
+from shardbag.checkpoints.formats.detect import open_checkpoint
 from tests.checkpoints.models import bags, run_import
 from tests.store.models import read_back
 
@@ -95,7 +95,9 @@ def test_without_the_collections_lists_the_config_must_state_the_layout(tmp_path
     entry = {"name": "a", "embedding_dim": 16}
     with pytest.raises(InvalidModel, match="give its embedding_dim and checkpoint_dtype"):
         run_import(tmp_path, state, entry)
-    assert "checkpoint_dtype:  # required" in draft_config(read_checkpoint(tmp_path / "model.pt"))
+    assert "checkpoint_dtype:  # required" in draft_config(
+        open_checkpoint(tmp_path / "model.pt").tensors
+    )
     with pytest.raises(InvalidModel, match="rows of 32 bytes are not fp32 of dim 16"):
         run_import(tmp_path, state, entry | {"checkpoint_dtype": "fp32"})
     run_import(tmp_path, state, entry | {"checkpoint_dtype": "int8"})
@@ -105,7 +107,9 @@ def test_without_the_collections_lists_the_config_must_state_the_layout(tmp_path
 def test_the_draft_has_the_real_dims(tmp_path):
     module, state = quantize(bags(SHAPES), "int4")
     torch.save(state, tmp_path / "model.pt")
-    (tmp_path / "draft.yaml").write_text(draft_config(read_checkpoint(tmp_path / "model.pt")))
+    (tmp_path / "draft.yaml").write_text(
+        draft_config(open_checkpoint(tmp_path / "model.pt").tensors)
+    )
     run_import(tmp_path, tmp_path / "model.pt", config=tmp_path / "draft.yaml")
     assert_rows_are_the_modules(tmp_path, module, SHAPES)
 

@@ -182,21 +182,17 @@ def decode_manifest(text: bytes) -> Manifest:
         created=_field(fields, "created", str),
         schema=schema,
         data=_data_file(_field(fields, "data", dict), entries),
-        parent=_field(fields, "parent", (str, type(None))),
-        parent_version=_field(fields, "parent_version", type(None) if _is_full(fields) else int),
+        parent=(parent := _field(fields, "parent", (str, type(None)))),
+        parent_version=_field(fields, "parent_version", type(None) if parent is None else int),
         requires=_items(fields, "requires", str),
         is_behind=_field(fields, "is_behind", bool),
     )
-    if not _is_full(fields) and not 0 < fields["parent_version"] < manifest.version:
+    if parent is not None and not 0 < fields["parent_version"] < manifest.version:
         raise InvalidModel("its parent is not an earlier version")
     for table in schema.tables:
         if not _fits(table, manifest):
             raise InvalidModel(f"the offset or checksums of table {table.name!r} do not fit it")
     return manifest
-
-
-def _is_full(fields: dict[str, Any]) -> bool:
-    return fields["parent"] is None
 
 
 def _table(entry: dict[str, Any]) -> Table:

@@ -11,42 +11,37 @@ _MAX_MESSAGE_BYTES = 2000
 
 
 class Status(NamedTuple):
+    """One kind of failure, as gRPC, HTTP and the metrics' `outcome` label each name it."""
+
     grpc: StatusCode
     http: int
+    outcome: str
 
     @property
     def number(self) -> int:
         return int(self.grpc.value[0])
 
 
-_INTERNAL = Status(StatusCode.INTERNAL, 500)
+_INTERNAL = Status(StatusCode.INTERNAL, 500, "internal")
 _STATUSES: dict[type[errors.Error], Status] = {
-    errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400),
-    errors.Unauthenticated: Status(StatusCode.UNAUTHENTICATED, 401),
-    errors.NotFound: Status(StatusCode.NOT_FOUND, 404),
-    errors.Overloaded: Status(StatusCode.RESOURCE_EXHAUSTED, 429),
-    errors.Unavailable: Status(StatusCode.UNAVAILABLE, 503),
-    errors.DeadlineExceeded: Status(StatusCode.DEADLINE_EXCEEDED, 504),
+    errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400, "invalid_request"),
+    errors.NotFound: Status(StatusCode.NOT_FOUND, 404, "not_found"),
+    errors.Overloaded: Status(StatusCode.RESOURCE_EXHAUSTED, 429, "overloaded"),
+    errors.Unavailable: Status(StatusCode.UNAVAILABLE, 503, "unavailable"),
+    errors.DeadlineExceeded: Status(StatusCode.DEADLINE_EXCEEDED, 504, "deadline_exceeded"),
+    # Such a caller is refused before its request is counted, so it needs no label of its own.
+    errors.Unauthenticated: Status(StatusCode.UNAUTHENTICATED, 401, "internal"),
 }
-_OUTCOMES: dict[type[errors.Error], str] = {
-    errors.InvalidRequest: "invalid_request",
-    errors.NotFound: "not_found",
-    errors.Overloaded: "overloaded",
-    errors.Unavailable: "unavailable",
-    errors.DeadlineExceeded: "deadline_exceeded",
-}
-OUTCOMES = ("ok", *_OUTCOMES.values(), "cancelled", "internal")
+OUTCOMES = ("ok", *(status.outcome for status in _STATUSES.values()), "cancelled")
 
 
 def status_of(error: BaseException) -> Status:
-    return next(
-        (status for kind, status in _STATUSES.items() if isinstance(error, kind)), _INTERNAL
-    )
+    found = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return next(found, _INTERNAL)
 
 
 def outcome_of(error: BaseException) -> str:
-    other = "internal" if isinstance(error, Exception) else "cancelled"
-    return next((outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind)), other)
+    return status_of(error).outcome if isinstance(error, Exception) else "cancelled"
 
 
 def message_of(error: BaseException) -> str:

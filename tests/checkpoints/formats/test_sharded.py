@@ -13,7 +13,7 @@ import pytest
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.draft import draft_config
-from shardbag.checkpoints.formats.detect import is_checkpoint, read_checkpoint
+from shardbag.checkpoints.formats.detect import is_checkpoint, open_checkpoint
 from tests.checkpoints.models import POSITIONS, run_import, seeded_rows
 from tests.store.models import flip_bit, read_back
 from tests.support.cluster import ROOT, environment
@@ -171,7 +171,7 @@ def test_a_gap_between_blocks_shows_a_missing_rank(copy, tmp_path):
     renamed(folder)[0].unlink()
     assert_refused(tmp_path, folder, "a rank's part is missing")
     with pytest.raises(InvalidModel, match="a rank's part is missing"):
-        draft_config(read_checkpoint(folder))
+        draft_config(open_checkpoint(folder).tensors)
 
 
 @pytest.mark.parametrize(

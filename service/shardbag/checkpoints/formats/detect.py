@@ -11,7 +11,7 @@ from shardbag.checkpoints.formats.per_rank import join_ranks
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors, read_safetensors
 from shardbag.checkpoints.formats.torch_archive import is_from_torch
 from shardbag.checkpoints.formats.torch_file import read_torch
-from shardbag.checkpoints.tensors import Checkpoint, Tensor
+from shardbag.checkpoints.tensors import Checkpoint
 from shardbag.checkpoints.weight_forms import mark_computed_weights
 from shardbag.store.directory import MANIFEST, ModelDirectory
 
@@ -34,11 +34,6 @@ def open_checkpoint(path: Path, *, trust_pickle: bool = False) -> Checkpoint:
             f"cannot read the checkpoint {error.filename or path}: {error.strerror or error}"
         ) from error
     return Checkpoint(mark_computed_weights(tensors), notes)
-
-
-def read_checkpoint(path: Path, *, trust_pickle: bool = False) -> list[Tensor]:
-    """Every tensor in the checkpoint, in the order in which it was saved."""
-    return open_checkpoint(path, trust_pickle=trust_pickle).tensors
 
 
 def _read_folder(folder: Path, trust_pickle: bool) -> Checkpoint:

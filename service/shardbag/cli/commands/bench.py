@@ -1,7 +1,6 @@
 """`shardbag bench`: load a running service, or write a random model for one to serve."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -199,5 +198,5 @@ def _needs(flag: str, **options: object) -> None:
 
 
 def _check_range(flag: str, value: float, low: float, high: float) -> None:
-    if math.isnan(value) or not low <= value <= high:
+    if not low <= value <= high:  # NaN fails both comparisons, and so is refused too.
         raise InvalidRequest(f"{flag} must be from {low:g} to {high:g}, not {value:g}")
