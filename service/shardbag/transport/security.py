@@ -97,7 +97,10 @@ class Security:
 
 
 def read_token(path: Path) -> str:
-    return (_read(path) or b"").decode("utf-8-sig", errors="replace").strip()
+    try:
+        return (_read(path) or b"").decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise Error(f"the token file {path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def _read(path: str | Path | None) -> bytes | None:

@@ -45,11 +45,12 @@ def outcome_of(error: BaseException) -> str:
 
 
 def message_of(error: BaseException) -> str:
+    """What to tell the caller: valid UTF-8, and short enough for gRPC to carry."""
     text = str(error) if isinstance(error, errors.Error) else f"internal error: {error!r}"
     encoded = text.encode(errors="backslashreplace")
     if len(encoded) > _MAX_MESSAGE_BYTES:
         encoded = encoded[:_MAX_MESSAGE_BYTES] + b"..."
-    return encoded.decode(errors="ignore")
+    return encoded.decode(errors="ignore")  # The cut may have split a character.
 
 
 def error_from(number: int, message: str) -> errors.Error:
