@@ -13,6 +13,7 @@ def format_bytes(count: float) -> str:
 
 def parse_bytes(text: str) -> int:
     """Read `80GiB`, Kubernetes' `80Gi`, the decimal `80GB`, or a plain number of bytes."""
+    # Not pydantic.ByteSize, which refuses "80Gi" and reads "1,5GB" as 1 byte (pydantic 2.14).
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 512MiB or 80GiB")

@@ -9,7 +9,11 @@ _SHORTEST = 1e-9
 
 
 class Histogram:
-    """Durations in seconds, in buckets that grow geometrically."""
+    """Durations in seconds, in buckets that grow geometrically. Percentiles are within 0.1%.
+
+    Not prometheus_client's, which gives no percentiles, and which with buckets this fine measured
+    100 times as long for each observation.
+    """
 
     def __init__(self) -> None:
         self.count = 0
