@@ -8,7 +8,7 @@ import uvloop
 
 from shardbag.base.errors import Overloaded, Unavailable
 from shardbag.loadgen.driver import closed_loop, open_loop
-from shardbag.loadgen.tally import Histogram, Tally
+from shardbag.loadgen.tally import Durations, Tally
 
 
 def drive(loop, send, **options):
@@ -28,7 +28,7 @@ def arrivals(rate, seconds, seed):
 
 
 def test_percentiles_are_within_a_tenth_of_a_percent():
-    histogram = Histogram()
+    histogram = Durations()
     assert histogram.percentile_ms(50) is None
     for ms in [*range(1, 1000), 60_000]:
         histogram.add(ms / 1000)

@@ -10,7 +10,7 @@ import pytest
 
 from shardbag.base.errors import InvalidModel
 from shardbag.cli.main import main
-from shardbag.store.activations import Records
+from shardbag.store.activations import ActivationLog
 from shardbag.store.backends.local import LocalDraft, LocalFiles
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
@@ -124,7 +124,7 @@ def test_a_stalled_publisher_cannot_take_a_pruned_number(tmp_path, directory, mo
 
 
 def test_a_pin_that_beats_a_prune_is_spared(tmp_path, directory, monkeypatch):
-    just_before(monkeypatch, Records, "append", lambda: directory.activate(2))
+    just_before(monkeypatch, ActivationLog, "append", lambda: directory.activate(2))
     assert prune(directory, 1) == []
     assert column(tmp_path, directory.wanted().version) == [1, 0, 0, 0, 0]
 

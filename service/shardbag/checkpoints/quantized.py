@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import TableConfig
 from shardbag.checkpoints.matching import owners, table_name
-from shardbag.checkpoints.tensors import Packed, RowReader, Tensor
+from shardbag.checkpoints.tensors import MatrixReader, Packed, Tensor
 from shardbag.model.schema import ROW_ALIGNMENT, SCALE_AND_BIAS_BYTES, Dtype, row_bytes
 from shardbag.store.packing import unpack_rows
 
@@ -47,10 +47,10 @@ def dequantized(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Tensor:
     layout = _layout(entry, tensor, tensors)
     parts = [*_scale_and_bias(tensor, tensors), tensor]
 
-    def open_packed() -> RowReader:
+    def open_packed() -> MatrixReader:
         return partial(_read_packed, entry.name, layout, [part.open() for part in parts])
 
-    def open_values() -> RowReader:
+    def open_values() -> MatrixReader:
         read = open_packed()
         return lambda start, stop: unpack_rows(read(start, stop), *layout)
 
@@ -147,7 +147,7 @@ def _say(layouts: Sequence[Layout]) -> str:
 
 
 def _read_packed(
-    table: str, layout: Layout, parts: Sequence[RowReader], start: int, stop: int
+    table: str, layout: Layout, parts: Sequence[MatrixReader], start: int, stop: int
 ) -> NDArray[Any]:
     saved = np.hstack([read(start, stop).view(np.uint8) for read in parts])
     # The checkpoint's padding may hold anything; ours is zeros.

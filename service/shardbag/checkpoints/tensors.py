@@ -20,7 +20,7 @@ FLOAT_LAYOUTS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16
 LAYOUTS = FLOAT_LAYOUTS | {"uint8": "u1", "uint4x2": "u1", "int32": "<i4", "int64": "<i8"}
 _MAX_READ_BYTES = 16 * 2**20
 
-RowReader = Callable[[int, int], NDArray[Any]]
+MatrixReader = Callable[[int, int], NDArray[Any]]
 """Gives rows `start` up to `stop` of a matrix. A vector is read as one column."""
 
 
@@ -28,7 +28,7 @@ class Packed(NamedTuple):
     """Rows that are already quantized, in the model directory's layout."""
 
     dtype: Dtype
-    open: Callable[[], RowReader]
+    open: Callable[[], MatrixReader]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    open: Callable[[], RowReader]
+    open: Callable[[], MatrixReader]
     """For a matrix or vector with a dtype in LAYOUTS. Checks the bytes, if the format allows."""
     problem: str | None = None
     """Why its values cannot be read, if they cannot."""
@@ -66,7 +66,7 @@ class Checkpoint(NamedTuple):
 def unreadable(name: str, shape: tuple[int, ...], dtype: str, problem: str) -> Tensor:
     """A tensor that is an error only if it is needed."""
 
-    def refuse() -> RowReader:
+    def refuse() -> MatrixReader:
         raise InvalidModel(f"{name!r} {problem}")
 
     return Tensor(name, shape, dtype, refuse, problem)
@@ -94,7 +94,7 @@ class SourceFile:
                 crc = zlib.crc32(file.read(min(_MAX_READ_BYTES, size - done)), crc)
         return crc
 
-    def matrix(self, offset: int, dtype: str, dim: int, strides: tuple[int, ...]) -> RowReader:
+    def matrix(self, offset: int, dtype: str, dim: int, strides: tuple[int, ...]) -> MatrixReader:
         """A reader of the matrix that starts at byte `offset`. Strides count values."""
         layout = np.dtype(LAYOUTS[dtype])
         down, across = (stride * layout.itemsize for stride in strides)

@@ -8,7 +8,7 @@ _STEPS_PER_E = 500  # Neighbouring buckets are 0.2% apart.
 _SHORTEST = 1e-9
 
 
-class Histogram:
+class Durations:
     """Durations in seconds, in buckets that grow geometrically. Percentiles are within 0.1%.
 
     Not prometheus_client's, which gives no percentiles, and which with buckets this fine measured
@@ -38,9 +38,9 @@ class Histogram:
 class Tally:
     """Filled in while a run goes on, so that it can be watched."""
 
-    latency: Histogram = field(default_factory=Histogram)
+    latency: Durations = field(default_factory=Durations)
     """Of the requests that were answered."""
-    send_delay: Histogram = field(default_factory=Histogram)
+    send_delay: Durations = field(default_factory=Durations)
     """In an open loop, how long after its scheduled time each request was sent."""
     errors: Counter[str] = field(default_factory=Counter)
     first_messages: dict[str, str] = field(default_factory=dict)

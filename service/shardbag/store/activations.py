@@ -34,7 +34,7 @@ class Activation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class ActivationRecord:
     number: int = 0
     epoch: int = 0
     pinned: int | None = None
@@ -44,12 +44,12 @@ class Record:
     """Empty in a record that an older release wrote."""
 
 
-class Records:
+class ActivationLog:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._last_seen = 0
 
-    def latest(self) -> Record:
+    def latest(self) -> ActivationRecord:
         number = self._last_seen
         if not number or not self._files.exists(_name(number)):
             names = self._files.entries(_FOLDER)
@@ -59,9 +59,9 @@ class Records:
         while number and self._files.exists(_name(number + 1)):
             number += 1
         self._last_seen = number
-        return self._read(number) if number else Record()
+        return self._read(number) if number else ActivationRecord()
 
-    def append(self, record: Record) -> bool:
+    def append(self, record: ActivationRecord) -> bool:
         """False if another writer took its number: look again, and decide again."""
         fields: dict[str, object]
         fields = {"epoch": record.epoch, "pinned": record.pinned, "retired": record.retired}
@@ -71,12 +71,12 @@ class Records:
         content = signed({"format": FORMAT, "requires": [], "uid": uuid.uuid4().hex} | fields)
         return self._files.create(_name(record.number), content)
 
-    def _read(self, number: int) -> Record:
+    def _read(self, number: int) -> ActivationRecord:
         text = self._files.read(_name(number))
         try:
             fields = decode_signed(text)
             retired, uid = tuple(fields["retired"]), fields.get("pinned_uid", "")
-            return Record(number, fields["epoch"], fields["pinned"], retired, uid)
+            return ActivationRecord(number, fields["epoch"], fields["pinned"], retired, uid)
         except (InvalidModel, KeyError) as error:
             raise InvalidModel(
                 f"cannot use {self._files.describe(_name(number))}: {error}; "

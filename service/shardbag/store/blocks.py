@@ -18,7 +18,7 @@ is_gentle = ContextVar("is_gentle", default=False)
 """Set while lookups are being served: a low priority alone does not spare them on busy cores."""
 
 
-class Block(NamedTuple):
+class ChecksumBlock(NamedTuple):
     start: int
     stop: int
     crc32: int
@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 def blocks_of(
     manifest: Manifest, part: str, table: str, start: int = 0, stop: int | None = None
-) -> list[Block]:
+) -> list[ChecksumBlock]:
     """The blocks that hold bytes `start` to `stop` of one part of a table; by default, all."""
     extent, step = manifest.data.parts[part][table], manifest.data.block_bytes
     row_bytes = manifest.schema.by_name[table].row_bytes
@@ -50,14 +50,14 @@ def blocks_of(
         else:
             content = f"the {'changed rows' if part == 'rows' else 'ids'} of table {table!r}"
         crc32 = extent.crc32[low // step]
-        blocks.append(Block(extent.offset + low, extent.offset + high, crc32, content))
+        blocks.append(ChecksumBlock(extent.offset + low, extent.offset + high, crc32, content))
     return blocks
 
 
-def for_each(blocks: Iterable[Block], work: Callable[[Block], None]) -> None:
+def for_each(blocks: Iterable[ChecksumBlock], work: Callable[[ChecksumBlock], None]) -> None:
     """On several threads, as checksums and downloads release the GIL. Ends at the first error."""
 
-    def work_and_rest(block: Block) -> None:
+    def work_and_rest(block: ChecksumBlock) -> None:
         started = time.thread_time()
         work(block)
         time.sleep(_REST_PER_SECOND * (time.thread_time() - started))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
-from shardbag.store.datafile import Tensor, Update, full_tensors, update_tensors
+from shardbag.store.datafile import TensorToWrite, Update, full_tensors, update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.rows import read_part, read_rows
@@ -40,7 +40,10 @@ def compact(directory: ModelDirectory) -> Manifest | None:
 
 
 def _append(
-    directory: ModelDirectory, tensors: Sequence[Tensor], equal: Manifest, parent: Manifest | None
+    directory: ModelDirectory,
+    tensors: Sequence[TensorToWrite],
+    equal: Manifest,
+    parent: Manifest | None,
 ) -> Manifest:
     """Adds a version whose rows are those of `equal`."""
 
@@ -79,7 +82,7 @@ def _merged(directory: ModelDirectory, updates: Sequence[Manifest]) -> Update:
     return merged
 
 
-def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor]:
+def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[TensorToWrite]:
     base, changes = chain[0], _merged(directory, chain[1:])
     directory.check_size(base)
 

@@ -28,7 +28,7 @@ Update = dict[str, tuple[NDArray[np.int64], NDArray[np.uint8]]]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorToWrite:
     """One of `DataFile.parts` for one table. `chunks` is read once, when its turn comes."""
 
     part: str
@@ -39,31 +39,41 @@ class Tensor:
     chunks: Iterable[memoryview]
 
 
-def full_tensors(schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap]) -> list[Tensor]:
+def full_tensors(
+    schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap]
+) -> list[TensorToWrite]:
     check_id_maps(schema, id_maps)
     tensors = []
     for table in schema.tables:
         name, count = table.name, table.num_embeddings
         shape = (count, table.row_bytes)
-        tensors.append(Tensor("rows", name, "U8", shape, table.nbytes, _checked(table, rows)))
+        tensors.append(
+            TensorToWrite("rows", name, "U8", shape, table.nbytes, _checked(table, rows))
+        )
         if name in id_maps:
             chunks = map(_id_bytes, id_maps[name])
-            tensors.append(Tensor("id_map", name, "I64", (2, count), 2 * ID_BYTES * count, chunks))
+            tensors.append(
+                TensorToWrite("id_map", name, "I64", (2, count), 2 * ID_BYTES * count, chunks)
+            )
     return tensors
 
 
-def update_tensors(update: Update) -> list[Tensor]:
+def update_tensors(update: Update) -> list[TensorToWrite]:
     tensors = []
     for name, (ids, rows) in update.items():
-        tensors.append(Tensor("row_ids", name, "I64", ids.shape, ids.nbytes, [_id_bytes(ids)]))
-        tensors.append(Tensor("rows", name, "U8", rows.shape, rows.nbytes, [rows.ravel().data]))
+        tensors.append(
+            TensorToWrite("row_ids", name, "I64", ids.shape, ids.nbytes, [_id_bytes(ids)])
+        )
+        tensors.append(
+            TensorToWrite("rows", name, "U8", rows.shape, rows.nbytes, [rows.ravel().data])
+        )
     return tensors
 
 
 class DataFileWriter:
     """Knows the file's size from the start, and its checksums once `stream` is exhausted."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[TensorToWrite]) -> None:
         self._tensors = tensors
         self._header = _header(tensors)
         self._parts: dict[str, dict[str, Extent]] = {"rows": {}, "id_map": {}, "row_ids": {}}
@@ -125,7 +135,7 @@ def _checked(table: Table, rows: PackedRows) -> Iterator[memoryview]:
         )
 
 
-def _header(tensors: Sequence[Tensor]) -> bytes:
+def _header(tensors: Sequence[TensorToWrite]) -> bytes:
     # The prefixes keep any table name clear of the padding's, and of `__metadata__`.
     sized: list[tuple[str, str, tuple[int, ...], int]] = []
     for tensor in tensors:

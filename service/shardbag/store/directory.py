@@ -12,10 +12,10 @@ from pathlib import Path
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Schema
-from shardbag.store.activations import Activation, Record, Records, VersionId
+from shardbag.store.activations import Activation, ActivationLog, ActivationRecord, VersionId
 from shardbag.store.backends.interface import open_files
 from shardbag.store.blocks import check_size
-from shardbag.store.datafile import DataFileWriter, PackedRows, Tensor, full_tensors
+from shardbag.store.datafile import DataFileWriter, PackedRows, TensorToWrite, full_tensors
 from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest, requirements
 
@@ -36,7 +36,7 @@ class ModelDirectory:
     def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
         """`cache_dir` is where rows from object storage are kept."""
         self.files = open_files(path, cache_dir)
-        self.records = Records(self.files)
+        self.records = ActivationLog(self.files)
         self._by_uid: dict[str, Manifest] = {}
 
     def __str__(self) -> str:
@@ -81,7 +81,9 @@ class ModelDirectory:
             last = self.records.latest()
             number, uid = self._newest_version() if version is None else self._to_pin(version, last)
             pinned_uid = "" if version is None else uid
-            record = Record(last.number + 1, last.epoch + 1, version, last.retired, pinned_uid)
+            record = ActivationRecord(
+                last.number + 1, last.epoch + 1, version, last.retired, pinned_uid
+            )
             if self.records.append(record):
                 return Activation(record.epoch, number, version is not None, uid)
 
@@ -113,7 +115,7 @@ class ModelDirectory:
         return self.append(schema, full_tensors(schema, rows, id_maps), Lineage)
 
     def append(
-        self, schema: Schema, tensors: Sequence[Tensor], lineage: Callable[[], Lineage]
+        self, schema: Schema, tensors: Sequence[TensorToWrite], lineage: Callable[[], Lineage]
     ) -> Manifest:
         """Write a data file, and commit it under the next number.
 
@@ -201,7 +203,7 @@ class ModelDirectory:
             "make one with `shardbag import`"
         )
 
-    def _to_pin(self, version: int, last: Record) -> VersionId:
+    def _to_pin(self, version: int, last: ActivationRecord) -> VersionId:
         if version in last.retired or not self.files.exists(f"{version}/{MANIFEST}"):
             newest = self._newest_version().number
             raise InvalidModel(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardbag.base.errors import InvalidModel
-from shardbag.store.activations import Record
+from shardbag.store.activations import ActivationRecord
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 
@@ -46,7 +46,7 @@ def _forget(directory: ModelDirectory, removed: set[int]) -> None:
 
 
 def _choose(
-    directory: ModelDirectory, keep: int, record: Record
+    directory: ModelDirectory, keep: int, record: ActivationRecord
 ) -> tuple[list[int], list[Manifest]]:
     # The order of the three looks matters. A writer that the second misses has either finished,
     # and the third sees its version, or starts later, from a version that the first made us keep.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.plan import Piece
-from shardbag.store.blocks import Block, blocks_of
+from shardbag.store.blocks import ChecksumBlock, blocks_of
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.id_maps import check_id_map
 from shardbag.store.manifest import Manifest
@@ -35,7 +35,7 @@ def map_pieces(
     if manifest.parent is not None:
         raise InvalidModel(f"version {manifest.version} is a row update, and holds no whole table")
     data = manifest.data
-    blocks: set[Block] = set()
+    blocks: set[ChecksumBlock] = set()
     offsets = []
     for piece in pieces:
         start, stop = _span(manifest, piece)

@@ -9,17 +9,17 @@ MAX_MESSAGE_BYTES = 2**31 - 1
 MAX_QUEUED_HEADER = "shardbag-max-queued-requests"
 """In a stream's response headers: the server's bound on the requests that it holds."""
 
-Options = list[tuple[str, int | str]]
+GrpcOptions = list[tuple[str, int | str]]
 
 # Megabyte messages then cross in a few reads and frames, and never wait for a window update.
-BULK_TRANSFER: Options = [
+BULK_TRANSFER: GrpcOptions = [
     ("grpc.http2.max_frame_size", 2**24 - 1),
     ("grpc.http2.lookahead_bytes", 2**23),
     ("grpc.http2.bdp_probe", 0),
 ]
 
 
-def server_options(max_request_bytes: int) -> Options:
+def server_options(max_request_bytes: int) -> GrpcOptions:
     return [
         *BULK_TRANSFER,
         # Otherwise a second server binds the same port, and takes half of the traffic.

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.tensors import RowReader, Tensor, unreadable
+from shardbag.checkpoints.tensors import MatrixReader, Tensor, unreadable
 
 
-class Block(NamedTuple):
-    """Part of a tensor, and the index in the whole of its first value."""
+class TensorBlock(NamedTuple):
+    """A rectangle cut from a larger tensor. `offsets` is where its first value belongs."""
 
     offsets: tuple[int, ...]
     tensor: Tensor
@@ -25,7 +25,9 @@ class _Box(NamedTuple):
     right: int
 
 
-def assemble(name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[Block]) -> Tensor:
+def assemble(
+    name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[TensorBlock]
+) -> Tensor:
     """The blocks must cover the tensor exactly. Copies of one block must be equal."""
     blocks = [block for block in blocks if all(block.tensor.shape)]
     problem = next((block.tensor.problem for block in blocks if block.tensor.problem), None)
@@ -38,7 +40,7 @@ def assemble(name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[Blo
     return Tensor(name, shape, dtype, lambda: _open(name, shape, dtype, blocks))
 
 
-def _copies(blocks: Sequence[Block]) -> dict[_Box, list[Tensor]]:
+def _copies(blocks: Sequence[TensorBlock]) -> dict[_Box, list[Tensor]]:
     copies: dict[_Box, list[Tensor]] = {}
     for offsets, tensor in blocks:
         (top, left), (rows, columns) = (*offsets, 0, 0)[:2], (*tensor.shape, 1, 1)[:2]
@@ -46,7 +48,9 @@ def _copies(blocks: Sequence[Block]) -> dict[_Box, list[Tensor]]:
     return copies
 
 
-def _open(name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[Block]) -> RowReader:
+def _open(
+    name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[TensorBlock]
+) -> MatrixReader:
     for offsets, tensor in blocks:
         if tensor.dtype != dtype or not len(offsets) == len(tensor.shape) == len(shape):
             raise InvalidModel(f"the saved parts of {name!r} differ in dtype or dimensions")

@@ -6,7 +6,13 @@ from pathlib import Path
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.formats import folders
 from shardbag.checkpoints.formats.distributed import read_distributed
-from shardbag.checkpoints.formats.parts import Index, Part, join_indexed, join_parts, read_index
+from shardbag.checkpoints.formats.parts import (
+    CheckpointFile,
+    Index,
+    join_indexed,
+    join_parts,
+    read_index,
+)
 from shardbag.checkpoints.formats.per_rank import join_ranks
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors, read_safetensors
 from shardbag.checkpoints.formats.torch_archive import is_from_torch
@@ -94,7 +100,7 @@ def _read_file(path: Path, trust_pickle: bool) -> Checkpoint:
     return join_indexed(index, [part]) if index and part.offsets else _alone(part)
 
 
-def _alone(part: Part) -> Checkpoint:
+def _alone(part: CheckpointFile) -> Checkpoint:
     checkpoint = join_parts([part])
     if others := folders.other_ranks(part.path):
         checkpoint.notes.append(
@@ -104,7 +110,7 @@ def _alone(part: Part) -> Checkpoint:
     return checkpoint
 
 
-def _holds_blocks(part: Part) -> bool:
+def _holds_blocks(part: CheckpointFile) -> bool:
     """The first rank's blocks start at 0, so only the files beside it show that they are blocks."""
     if not part.offsets:
         return False
@@ -119,11 +125,11 @@ def _read_indexed(index: Index, trust_pickle: bool) -> Checkpoint:
     return join_indexed(index, [_read_part(file, trust_pickle) for file in index.files])
 
 
-def _read_part(path: Path, trust_pickle: bool) -> Part:
+def _read_part(path: Path, trust_pickle: bool) -> CheckpointFile:
     if path.exists() and not path.is_file():
         raise InvalidModel(f"{path} is not a regular file; a checkpoint cannot come from a pipe")
     if is_from_torch(path):
-        return Part(path, join_ranks([read_torch(path, trust_pickle)]))
+        return CheckpointFile(path, join_ranks([read_torch(path, trust_pickle)]))
     if is_safetensors(path):
         return read_safetensors(path)
     with path.open("rb") as file:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.blocks import Block, assemble
+from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
 from shardbag.checkpoints.formats.pickles import NeedsTrust, attributes, kind, sizes, unpickle
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors
 from shardbag.checkpoints.formats.torch_archive import explaining_damage, load
 from shardbag.checkpoints.formats.torch_tensors import NOT_A_TENSOR, tensor_from
-from shardbag.checkpoints.tensors import RowReader, SourceFile, Tensor, unreadable
+from shardbag.checkpoints.tensors import MatrixReader, SourceFile, Tensor, unreadable
 
 METADATA = ".metadata"
 
@@ -68,7 +68,7 @@ def _tensors(metadata: dict[str, Any], source: Callable[[str], SourceFile]) -> l
             if all(shape):
                 place = places[name, offsets]
                 file = source(place["relative_path"])
-                blocks.append(Block(offsets, _chunk(name, shape, dtype, file, place)))
+                blocks.append(TensorBlock(offsets, _chunk(name, shape, dtype, file, place)))
         tensors.append(assemble(str(name), sizes(fields["size"]), dtype, blocks))
     return tensors
 
@@ -82,7 +82,7 @@ def _chunk(
         return unreadable(name, shape, dtype, problem)
     start, size = sizes((place["offset"], place["length"]))
 
-    def open_rows() -> RowReader:
+    def open_rows() -> MatrixReader:
         with explaining_damage(file.path):
             try:
                 tensor = tensor_from(name, load(file, start, size))

@@ -7,12 +7,12 @@ from typing import Any
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.documents import read_document
-from shardbag.checkpoints.formats.blocks import Block, assemble
+from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
 from shardbag.checkpoints.tensors import Checkpoint, Tensor, unreadable
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckpointFile:
     """One file of a checkpoint, which may be its only one."""
 
     path: Path
@@ -49,7 +49,7 @@ def read_index(path: Path) -> Index:
     return Index(path, files, metadata if isinstance(metadata, dict) else {})
 
 
-def join_parts(parts: Sequence[Part]) -> Checkpoint:
+def join_parts(parts: Sequence[CheckpointFile]) -> Checkpoint:
     metadata = {key: value for part in parts for key, value in part.metadata.items()}
     checkpoint = _with_tied(_joined(parts), metadata)
     if any(part.offsets for part in parts):
@@ -64,7 +64,7 @@ def join_parts(parts: Sequence[Part]) -> Checkpoint:
     return checkpoint
 
 
-def join_indexed(index: Index, parts: Sequence[Part]) -> Checkpoint:
+def join_indexed(index: Index, parts: Sequence[CheckpointFile]) -> Checkpoint:
     held = {(tensor.name, part.path) for part in parts for tensor in part.tensors}
     for name, file in index.weight_map.items():
         if (name, index.path.parent / file) not in held:
@@ -79,7 +79,7 @@ def join_indexed(index: Index, parts: Sequence[Part]) -> Checkpoint:
     return _with_tied(tensors, {**index.metadata, **metadata})
 
 
-def _check_total_size(index: Index, parts: Sequence[Part]) -> None:
+def _check_total_size(index: Index, parts: Sequence[CheckpointFile]) -> None:
     """Only torch's own writer is held to it, since others count shared tensors differently."""
     total, held = index.metadata.get("total_size"), sum(part.data_bytes for part in parts)
     if all(part.offsets for part in parts) and isinstance(total, int) and held < total:
@@ -89,16 +89,16 @@ def _check_total_size(index: Index, parts: Sequence[Part]) -> None:
         )
 
 
-def _joined(parts: Sequence[Part]) -> dict[str, Tensor]:
-    blocks: dict[str, list[Block]] = {}
+def _joined(parts: Sequence[CheckpointFile]) -> dict[str, Tensor]:
+    blocks: dict[str, list[TensorBlock]] = {}
     for part in parts:
         for tensor in part.tensors:
             offsets = part.offsets.get(tensor.name, (0,) * len(tensor.shape))
-            blocks.setdefault(tensor.name, []).append(Block(offsets, tensor))
+            blocks.setdefault(tensor.name, []).append(TensorBlock(offsets, tensor))
     return {name: _whole(name, found) for name, found in blocks.items()}
 
 
-def _whole(name: str, blocks: list[Block]) -> Tensor:
+def _whole(name: str, blocks: list[TensorBlock]) -> Tensor:
     """No file records the shape, so it reaches as far as the blocks do."""
     offsets, first = blocks[0]
     if len(blocks) == 1 and not any(offsets):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.blocks import Block, assemble
+from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
 from shardbag.checkpoints.formats.pickles import StandIn, attributes, kind, sizes
 from shardbag.checkpoints.formats.torch_tensors import subclass_of, tensor_from
 from shardbag.checkpoints.tensors import Tensor, unreadable
@@ -19,7 +19,7 @@ class Sharded:
 
     shape: tuple[int, ...]
     dtype: str
-    blocks: list[Block]
+    blocks: list[TensorBlock]
     rank: int
     world_size: int
 
@@ -74,7 +74,7 @@ def _joined(name: str, parts: list[Tensor | Sharded]) -> Tensor:
         block
         for part in parts
         for block in (
-            part.blocks if isinstance(part, Sharded) else [Block((0,) * len(shape), part)]
+            part.blocks if isinstance(part, Sharded) else [TensorBlock((0,) * len(shape), part)]
         )
     ]
     # A rank that holds nothing of a DTensor does not know its dtype.
@@ -120,7 +120,7 @@ def _dtensor(name: str, spec: dict[str, Any], local: Any, wrapper: tuple[Any, ..
 
 def _placed_block(
     name: str, shape: tuple[int, ...], placements: list[StandIn], mesh: dict[str, Any], local: Any
-) -> Block:
+) -> TensorBlock:
     """Each axis of the mesh cuts what the axes before it left, as `torch.chunk` does."""
     offsets, left = [0] * len(shape), list(shape)
     axes = attributes(mesh["_layout"])["axes"]
@@ -132,11 +132,11 @@ def _placed_block(
             offsets[dim], left[dim] = offsets[dim] + skipped, min(step, left[dim] - skipped)
         elif kind(placement) != "Replicate":
             problem = f"is a DTensor placed as {kind(placement)}; save its `full_tensor()`"
-            return Block((0,) * len(shape), unreadable(name, shape, "", problem))
+            return TensorBlock((0,) * len(shape), unreadable(name, shape, "", problem))
     return _block(name, offsets, local)
 
 
-def _block(name: str, offsets: Any, value: Any) -> Block:
+def _block(name: str, offsets: Any, value: Any) -> TensorBlock:
     if (tensor := tensor_from(name, value)) is None:
         raise ValueError(f"a part of {name!r} is not a tensor")
-    return Block(sizes(offsets), tensor)
+    return TensorBlock(sizes(offsets), tensor)

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.parts import Part
+from shardbag.checkpoints.formats.parts import CheckpointFile
 from shardbag.checkpoints.formats.pickles import sizes
 from shardbag.checkpoints.tensors import SourceFile, Tensor
 
@@ -31,7 +31,7 @@ def is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def read_safetensors(path: Path) -> Part:
+def read_safetensors(path: Path) -> CheckpointFile:
     source = SourceFile(path)
     try:
         # The library validates the file. It cannot read bf16 without torch, so we read the rows.
@@ -45,7 +45,7 @@ def read_safetensors(path: Path) -> Part:
     metadata = header.pop("__metadata__", None) or {}
     tensors = [_tensor(source, data_start, name, entry) for name, entry in header.items()]
     offsets = _offsets(path, metadata[_SHARDING], tensors) if _SHARDING in metadata else {}
-    return Part(path, tensors, offsets, metadata, path.stat().st_size - data_start)
+    return CheckpointFile(path, tensors, offsets, metadata, path.stat().st_size - data_start)
 
 
 def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:

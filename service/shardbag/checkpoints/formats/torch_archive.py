@@ -38,8 +38,8 @@ _STORAGES = {
 
 
 @dataclass(frozen=True)
-class Record:
-    """A run of a file's bytes. torch never checks `crc32`, and writes 0 if told to skip it."""
+class ByteRange:
+    """A range of a file's bytes. torch never checks `crc32`, and writes 0 if told to skip it."""
 
     source: SourceFile
     start: int
@@ -57,7 +57,7 @@ class Storage:
     dtype: str
     itemsize: int
     count: int
-    record: Record | None = None
+    record: ByteRange | None = None
 
 
 def is_from_torch(path: Path) -> bool:
@@ -97,7 +97,7 @@ def load(source: SourceFile, start: int = 0, size: int | None = None) -> Any:
             window.seek(entry.header_offset)
             name_and_extra = _RECORD_HEADER.unpack(window.read(_RECORD_HEADER.size))
             first = start + window.tell() + sum(name_and_extra)
-            record = Record(source, first, entry.file_size, entry.CRC)
+            record = ByteRange(source, first, entry.file_size, entry.CRC)
             records[entry.filename.partition("/")[2]] = record
         return _load_records(source.path, file, records)
 
@@ -121,7 +121,7 @@ def _check_kind(path: Path, archive: zipfile.ZipFile) -> None:
         )
 
 
-def _load_records(path: Path, file: BinaryIO, records: dict[str, Record]) -> Any:
+def _load_records(path: Path, file: BinaryIO, records: dict[str, ByteRange]) -> Any:
     def content(name: str) -> bytes:
         file.seek(records[name].start)
         return file.read(records[name].size)
@@ -153,13 +153,13 @@ def _load_legacy(source: SourceFile, file: BinaryIO, end: int) -> Any:
     for key in unpickle(file):
         found = storages[key]
         count = int.from_bytes(file.read(8), "little")
-        found.record = Record(source, file.tell(), found.count * found.itemsize)
+        found.record = ByteRange(source, file.tell(), found.count * found.itemsize)
         if count != found.count or file.seek(found.record.size, io.SEEK_CUR) > end:
             raise EOFError("a tensor's values are missing")
     return saved
 
 
-def _storage(key: Any, record: Record | None = None) -> Storage:
+def _storage(key: Any, record: ByteRange | None = None) -> Storage:
     dtype, itemsize = _STORAGES.get(kind(key[1]), (kind(key[1]), 1))
     return Storage(dtype, itemsize, int(key[4]), record)
 
@@ -186,7 +186,7 @@ def _decompressed(path: Path, archive: zipfile.ZipFile) -> SourceFile:
 
 
 class _Window(io.RawIOBase):
-    """Part of a file as a file: a distributed checkpoint has many archives in each of its own."""
+    """A range of a file, read as a file: a distributed checkpoint has many archives in one."""
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
         self._file, self._start, self._size, self._at = file, start, size, 0

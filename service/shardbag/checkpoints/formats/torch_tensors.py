@@ -6,7 +6,7 @@ from typing import Any
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.formats.pickles import StandIn, attributes, kind, sizes
 from shardbag.checkpoints.formats.torch_archive import Storage
-from shardbag.checkpoints.tensors import RowReader, Tensor, unreadable
+from shardbag.checkpoints.tensors import MatrixReader, Tensor, unreadable
 
 NOT_A_TENSOR = "was saved as a Python object, such as a NumPy array; save it as a tensor"
 _NOT_DENSE = "is not stored as plain dense values; save `tensor.to_dense().clone()`"
@@ -75,7 +75,7 @@ def _dense(
     if record is None or (all(shape) and not 0 <= offset <= last < storage.count):
         raise ValueError(f"{name!r} lies outside its saved values")
 
-    def open_rows() -> RowReader:
+    def open_rows() -> MatrixReader:
         if record.size != storage.count * storage.itemsize or not record.is_intact():
             raise InvalidModel(
                 f"{record.source.path} is corrupt: the bytes of {name!r} do not match "

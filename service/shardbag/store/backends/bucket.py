@@ -15,7 +15,7 @@ from obstore.store import S3Store
 from shardbag.base.errors import InvalidModel
 from shardbag.store.backends.local import ABANDONED_SECONDS
 from shardbag.store.backends.row_cache import RowCache
-from shardbag.store.blocks import Block, check_size
+from shardbag.store.blocks import ChecksumBlock, check_size
 from shardbag.store.manifest import DATA_FOLDER, MANIFEST, Manifest
 
 _DRAFTS = "drafts"
@@ -72,17 +72,17 @@ class BucketFiles:
         with self.explained("read", name):
             return self.store.head(name)["size"]
 
-    def read(self, name: str, block: Block | None = None) -> bytes:
+    def read(self, name: str, block: ChecksumBlock | None = None) -> bytes:
         with self.explained("read", name):
             if block is None:
                 return bytes(self.store.get(name).bytes())
             return bytes(self.store.get_range(name, start=block.start, end=block.stop))
 
-    def map(self, manifest: Manifest, blocks: Sequence[Block]) -> mmap.mmap:
+    def map(self, manifest: Manifest, blocks: Sequence[ChecksumBlock]) -> mmap.mmap:
         name, path = manifest.data_path, self.describe(manifest.data_path)
         check_size(manifest, self.size(name), path)
 
-        def fetch(block: Block) -> bytes:
+        def fetch(block: ChecksumBlock) -> bytes:
             # obstore retries what fails. This retries what arrives damaged.
             for _ in range(_DOWNLOAD_TRIES - 1):
                 if block.matches(data := self.read(name, block)):

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from shardbag.base.errors import InvalidModel
 from shardbag.store.backends.local import LocalFiles
-from shardbag.store.blocks import Block
+from shardbag.store.blocks import ChecksumBlock
 from shardbag.store.manifest import Manifest
 
 
@@ -38,9 +38,9 @@ class Files(Protocol):
 
     def size(self, name: str) -> int: ...
 
-    def read(self, name: str, block: Block | None = None) -> bytes: ...
+    def read(self, name: str, block: ChecksumBlock | None = None) -> bytes: ...
 
-    def map(self, manifest: Manifest, blocks: Sequence[Block]) -> mmap.mmap:
+    def map(self, manifest: Manifest, blocks: Sequence[ChecksumBlock]) -> mmap.mmap:
         """A data file, read-only. Only these blocks are checked, and only they may be used."""
 
     def create(self, name: str, content: bytes) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
 from shardbag.base.sizes import format_bytes
-from shardbag.store.blocks import Block, check_size, for_each
+from shardbag.store.blocks import ChecksumBlock, check_size, for_each
 from shardbag.store.manifest import DATA_FOLDER, MANIFEST, Manifest
 
 _DRAFT_PREFIX = ".shardbag-draft-"
@@ -76,14 +76,14 @@ class LocalFiles:
         with explained(f"cannot read {self.describe(name)}"):
             return (self.root / name).stat().st_size
 
-    def read(self, name: str, block: Block | None = None) -> bytes:
+    def read(self, name: str, block: ChecksumBlock | None = None) -> bytes:
         with explained(f"cannot read {self.describe(name)}"), (self.root / name).open("rb") as file:
             if block is None:
                 return file.read()
             file.seek(block.start)
             return file.read(block.stop - block.start)
 
-    def map(self, manifest: Manifest, blocks: Sequence[Block]) -> mmap.mmap:
+    def map(self, manifest: Manifest, blocks: Sequence[ChecksumBlock]) -> mmap.mmap:
         path = self.describe(manifest.data_path)
         with explained(f"cannot read {path}"), open(path, "rb") as file:
             check_size(manifest, os.fstat(file.fileno()).st_size, path)

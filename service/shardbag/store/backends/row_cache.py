@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardbag.store.backends.local import explained
-from shardbag.store.blocks import Block, for_each
+from shardbag.store.blocks import ChecksumBlock, for_each
 from shardbag.store.manifest import Manifest
 
 _SUFFIX = ".shardbag-rows"
@@ -30,7 +30,10 @@ class RowCache:
         self._folder = Path(folder)
 
     def map(
-        self, manifest: Manifest, blocks: Sequence[Block], fetch: Callable[[Block], bytes]
+        self,
+        manifest: Manifest,
+        blocks: Sequence[ChecksumBlock],
+        fetch: Callable[[ChecksumBlock], bytes],
     ) -> mmap.mmap:
         """`fetch` gives a block's bytes, checked. The file stays for as long as it is mapped."""
         model = _digest(manifest.model_id)
@@ -41,7 +44,7 @@ class RowCache:
             os.ftruncate(file, manifest.data.size + len(flags))
             os.utime(file)
 
-            def fill(block: Block) -> None:
+            def fill(block: ChecksumBlock) -> None:
                 # Checked even so: the flag may have outlived the bytes, in a power cut.
                 if os.pread(file, 1, flags[block.start]) == _FETCHED and block.matches(
                     os.pread(file, block.stop - block.start, block.start)
