@@ -7,7 +7,7 @@ from shardbag.base.names import first_repeated
 
 
 class RepeatedKey(ValueError):
-    pass
+    """One JSON object has the same key twice. The message names the key."""
 
 
 def loads(text: bytes | bytearray) -> Any:

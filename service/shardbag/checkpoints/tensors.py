@@ -33,7 +33,10 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """Nested dicts are flattened, so a name is a dotted path from the top of the checkpoint."""
+    """A tensor in a checkpoint, whose values stay in the file until they are asked for.
+
+    Nested dicts are flattened, so a name is a dotted path from the top of the checkpoint.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -16,7 +16,11 @@ PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9, "max": 100}
 
 @dataclass(frozen=True)
 class Pace:
-    """An open loop if `rate` is set, and otherwise a closed one."""
+    """How fast and for how long a run sends.
+
+    With a `rate`, requests leave on a schedule (an open loop). Without, each of the `callers`
+    waits for its answer before it sends again (a closed loop).
+    """
 
     callers: int
     rate: float | None

@@ -36,7 +36,7 @@ class Durations:
 
 @dataclass
 class Tally:
-    """Filled in while a run goes on, so that it can be watched."""
+    """The answers and errors of one run. Filled in as the run goes on, so it can be watched."""
 
     latency: Durations = field(default_factory=Durations)
     """Of the requests that were answered."""

@@ -36,6 +36,8 @@ _OWN_STATUSES: dict[type, int] = {BodyTooLarge: 413, EncodedBody: 415}
 
 
 class Json(JSONResponse):
+    """A JSON response in ASCII that ends in a newline, and never holds NaN or Infinity."""
+
     def render(self, content: Any) -> bytes:
         # ASCII, since a request may carry text that UTF-8 cannot encode.
         return json.dumps(content, allow_nan=False).encode() + b"\n"
@@ -104,6 +106,11 @@ class _Protocol(H11Protocol):
 
 
 class HttpServer(uvicorn.Server):
+    """Serves an app, behind the checks of credentials, from its creation until `stop`.
+
+    It leaves signals to the process, which must drain gRPC first.
+    """
+
     def __init__(self, app: FastAPI, listener: socket.socket, security: Security) -> None:
         tls = security.tls
         config = uvicorn.Config(

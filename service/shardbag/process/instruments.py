@@ -20,6 +20,8 @@ SIZES = tuple(4**power for power in range(9))
 
 
 class Series:
+    """The counts of one label value. It takes no lock, so observe from one thread at a time."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -31,7 +33,7 @@ class Series:
 
 
 class Histogram(Collector):
-    """With a `label`, it has one series for each value; without, just `series()`."""
+    """A Prometheus histogram: one `Series` for each value of `label`, or without one, just one."""
 
     def __init__(
         self,

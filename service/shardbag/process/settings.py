@@ -8,6 +8,12 @@ from shardbag.transport.security import Security
 
 @dataclass(frozen=True)
 class Settings:
+    """What routers and shards have in common: ports, credentials, queue limits and draining.
+
+    A port of 0 takes a free one. On a signal to stop, the server reports that it is not ready,
+    serves on for `drain_delay_seconds`, and then gives its requests `drain_seconds` to end.
+    """
+
     host: str = "127.0.0.1"
     port: int = 0
     http_port: int = 0

@@ -35,6 +35,12 @@ class Activation(NamedTuple):
 
 @dataclass(frozen=True)
 class ActivationRecord:
+    """One entry of the `ActivationLog`. It holds the whole state, so only the latest is read.
+
+    `number` rises with every record, and `epoch` only with every `shardbag activate`. With no
+    version `pinned`, the newest is served. The defaults stand for a directory with no record.
+    """
+
     number: int = 0
     epoch: int = 0
     pinned: int | None = None
@@ -45,6 +51,11 @@ class ActivationRecord:
 
 
 class ActivationLog:
+    """The files in `activations/`, numbered without gaps and never changed once written.
+
+    Only one writer can create each number, which puts racing activations and prunes in order.
+    """
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self._last_seen = 0

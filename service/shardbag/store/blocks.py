@@ -15,10 +15,15 @@ _THREADS = 8
 _REST_PER_SECOND = 15
 
 is_gentle = ContextVar("is_gentle", default=False)
-"""Set while lookups are being served: a low priority alone does not spare them on busy cores."""
+"""Makes `for_each` use fewer threads, and rest after each block.
+
+Set while lookups are being served: on busy cores, a low priority alone would still slow them.
+"""
 
 
 class ChecksumBlock(NamedTuple):
+    """The bytes of a data file that one CRC-32 covers: the least that is fetched or checked."""
+
     start: int
     stop: int
     crc32: int

@@ -29,7 +29,10 @@ Update = dict[str, tuple[NDArray[np.int64], NDArray[np.uint8]]]
 
 @dataclass(frozen=True)
 class TensorToWrite:
-    """One of `DataFile.parts` for one table. `chunks` is read once, when its turn comes."""
+    """One table's rows, id map or changed row ids, on their way into a data file.
+
+    `part` is a key of `DataFile.parts`. `chunks` is read once, when its turn comes.
+    """
 
     part: str
     table: str
@@ -71,7 +74,10 @@ def update_tensors(update: Update) -> list[TensorToWrite]:
 
 
 class DataFileWriter:
-    """Knows the file's size from the start, and its checksums once `stream` is exhausted."""
+    """Turns tensors into the bytes of a data file, holding one chunk at a time.
+
+    It knows the file's size from the start, and its checksums once `stream` is exhausted.
+    """
 
     def __init__(self, tensors: Sequence[TensorToWrite]) -> None:
         self._tensors = tensors

@@ -24,14 +24,20 @@ _MAX_SPARE_MANIFESTS = 1024
 
 @dataclass(frozen=True)
 class Lineage:
-    """How a new version stands to the earlier ones. By default, it replaces them."""
+    """Which version a new one builds on. With no `parent`, it is a full version.
+
+    `is_behind` is as in `Manifest`.
+    """
 
     parent: Manifest | None = None
     is_behind: bool = False
 
 
 class ModelDirectory:
-    """Each call sees what is there now. Only what is immutable is remembered, by uid."""
+    """The numbered versions of one model, on a disk or in a bucket.
+
+    Each call sees what is there now. Only what is immutable is remembered, by uid.
+    """
 
     def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
         """`cache_dir` is where rows from object storage are kept."""

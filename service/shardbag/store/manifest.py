@@ -81,7 +81,10 @@ class Manifest:
     parent_version: int | None = None
     requires: tuple[str, ...] = ()
     is_behind: bool = False
-    """A compaction that row updates overtook. It is a parent to build on, never the newest."""
+    """Written by a compaction, and lacks row updates that were published meanwhile.
+
+    Later versions may build on it, but it never counts as the newest.
+    """
     format: int = FORMAT
 
     @property
@@ -91,7 +94,7 @@ class Manifest:
 
 
 def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
-    """What a reader must understand, lest it serve these tables as plain pooled rows."""
+    """What a release must understand to serve these tables. One that does not refuses them."""
     needs = {
         "sequences": any(table.pooling == "none" for table in schema.tables),
         "raw_ids": any(table.ids not in ("exact", "zch") for table in schema.tables),

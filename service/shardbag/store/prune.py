@@ -48,8 +48,9 @@ def _forget(directory: ModelDirectory, removed: set[int]) -> None:
 def _choose(
     directory: ModelDirectory, keep: int, record: ActivationRecord
 ) -> tuple[list[int], list[Manifest]]:
-    # The order of the three looks matters. A writer that the second misses has either finished,
-    # and the third sees its version, or starts later, from a version that the first made us keep.
+    # The order matters: list the versions, then the writers at work, then the versions again.
+    # A writer that we miss has either finished, so the second list has its version, or starts
+    # later, and builds on a version that the first list made us keep.
     listed = directory.versions()
     oldest = _nth_newest(directory, [v for v in listed if v not in record.retired], keep)
     oldest = min([oldest, *directory.files.floors()])
@@ -60,7 +61,7 @@ def _choose(
     for version in sorted(roots, reverse=True):
         if version not in kept:
             kept.update((link.version, link) for link in directory.chain(version))
-    # Or a version that is still being copied in could cost us the last one that works.
+    # A kept version that is still being copied in must not displace the last one that works.
     for manifest in kept.values():
         directory.check_size(manifest)
     return [version for version in listed if version not in kept], list(kept.values())

@@ -11,6 +11,8 @@ from shardbag.base.errors import Error, Unavailable
 
 
 class Address(NamedTuple):
+    """A host name or IP address, and a port. An IPv6 `host` has brackets only when printed."""
+
     host: str
     port: int
 

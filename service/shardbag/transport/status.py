@@ -29,10 +29,11 @@ _STATUSES: dict[type[errors.Error], Status] = {
     errors.Overloaded: Status(StatusCode.RESOURCE_EXHAUSTED, 429, "overloaded"),
     errors.Unavailable: Status(StatusCode.UNAVAILABLE, 503, "unavailable"),
     errors.DeadlineExceeded: Status(StatusCode.DEADLINE_EXCEEDED, 504, "deadline_exceeded"),
-    # Such a caller is refused before its request is counted, so it needs no label of its own.
+    # A caller is refused before it is counted, so this counts only a shard refusing its router.
     errors.Unauthenticated: Status(StatusCode.UNAUTHENTICATED, 401, "internal"),
 }
-OUTCOMES = ("ok", *(status.outcome for status in _STATUSES.values()), "cancelled")
+_EXPECTED = [status.outcome for status in _STATUSES.values() if status.outcome != "internal"]
+OUTCOMES = ("ok", *_EXPECTED, "cancelled", "internal")
 
 
 def status_of(error: BaseException) -> Status:

@@ -25,7 +25,7 @@ _MAX_PARTS = 9000  # S3 takes 10,000.
 
 
 class BucketFiles:
-    """See `Files`."""
+    """`Files` under an s3:// prefix. A version appears when its manifest, written last, does."""
 
     def __init__(self, url: str, cache_dir: str | Path | None) -> None:
         self._url = url.rstrip("/")
@@ -157,7 +157,11 @@ class BucketFiles:
 
 
 class BucketDraft:
-    """An object cannot be renamed, so the rows go to the data folder, where they need no number."""
+    """A `Draft` in a bucket, which is committed by creating its manifest.
+
+    The number is not known until then, and an object cannot be renamed. So the rows go to the
+    data folder, where they need no number.
+    """
 
     in_data_folder = True
 

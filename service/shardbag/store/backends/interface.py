@@ -24,7 +24,10 @@ class Draft(Protocol):
 
 
 class Files(Protocol):
-    """Names are relative to the model directory. Every failure is an `InvalidModel`."""
+    """The storage of one model directory.
+
+    Names are relative to the directory. Every failure is an `InvalidModel`.
+    """
 
     @property
     def name(self) -> str: ...
@@ -47,7 +50,7 @@ class Files(Protocol):
         """Write a small file whole and durably, unless it exists."""
 
     def draft(self, uid: str, floor: int, size: int) -> AbstractContextManager[Draft]:
-        """Room for `size` bytes. While it lasts, `floors` lists `floor`."""
+        """Start a version of `size` bytes. Meanwhile, prunes keep version `floor` and later."""
 
     def floors(self) -> list[int]:
         """For each writer at work, the oldest version that it may need."""

@@ -52,7 +52,7 @@ class LocalDraft:
 
 
 class LocalFiles:
-    """See `Files`."""
+    """`Files` in a folder. A version appears in one rename, so nobody sees half of one."""
 
     def __init__(self, path: str | Path) -> None:
         self.root = Path(path)
@@ -178,7 +178,7 @@ class LocalFiles:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """Given that nobody holds the lock, which on a network volume speaks only for this machine."""
+    """Ask only while no writer holds the lock. Other machines' locks may be unseen: go by age."""
     if draft.name.endswith(_machine()):
         return True
     written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))

@@ -23,6 +23,11 @@ _OTHER_MODELS_SECONDS = 7 * 24 * 3600
 
 
 class RowCache:
+    """A local folder of blocks from object storage, which a shard can map as if they were a file.
+
+    A block is checked before every use, and a file that any process has mapped is never removed.
+    """
+
     def __init__(self, folder: str | Path | None) -> None:
         if folder is None:
             base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
