@@ -19,6 +19,7 @@ from shardbag.store.manifest import ID_BYTES, SPARE_BYTES, DataFile, Extent
 
 BLOCK_BYTES = 4 * 2**20
 TABLE_ALIGNMENT = 128
+_PART_DTYPES = {"rows": "U8", "id_map": "I64", "row_ids": "I64"}
 
 PackedRows = Callable[[Table], Iterable[NDArray[np.uint8]]]
 """Gives all rows of a table in order, as `[n, row_bytes]` chunks of any length."""
@@ -36,7 +37,6 @@ class TensorToWrite:
 
     part: str
     table: str
-    dtype: str
     shape: tuple[int, ...]
     size: int
     chunks: Iterable[memoryview]
@@ -50,26 +50,18 @@ def full_tensors(
     for table in schema.tables:
         name, count = table.name, table.num_embeddings
         shape = (count, table.row_bytes)
-        tensors.append(
-            TensorToWrite("rows", name, "U8", shape, table.nbytes, _checked(table, rows))
-        )
+        tensors.append(TensorToWrite("rows", name, shape, table.nbytes, _checked(table, rows)))
         if name in id_maps:
             chunks = map(_id_bytes, id_maps[name])
-            tensors.append(
-                TensorToWrite("id_map", name, "I64", (2, count), 2 * ID_BYTES * count, chunks)
-            )
+            tensors.append(TensorToWrite("id_map", name, (2, count), 2 * ID_BYTES * count, chunks))
     return tensors
 
 
 def update_tensors(update: Update) -> list[TensorToWrite]:
     tensors = []
     for name, (ids, rows) in update.items():
-        tensors.append(
-            TensorToWrite("row_ids", name, "I64", ids.shape, ids.nbytes, [_id_bytes(ids)])
-        )
-        tensors.append(
-            TensorToWrite("rows", name, "U8", rows.shape, rows.nbytes, [rows.ravel().data])
-        )
+        tensors.append(TensorToWrite("row_ids", name, ids.shape, ids.nbytes, [_id_bytes(ids)]))
+        tensors.append(TensorToWrite("rows", name, rows.shape, rows.nbytes, [rows.ravel().data]))
     return tensors
 
 
@@ -82,7 +74,7 @@ class DataFileWriter:
     def __init__(self, tensors: Sequence[TensorToWrite]) -> None:
         self._tensors = tensors
         self._header = _header(tensors)
-        self._parts: dict[str, dict[str, Extent]] = {"rows": {}, "id_map": {}, "row_ids": {}}
+        self._parts: dict[str, dict[str, Extent]] = {part: {} for part in _PART_DTYPES}
         padded = sum(tensor.size + _padding(tensor.size) for tensor in tensors)
         self.size = len(self._header) + padded + SPARE_BYTES
 
@@ -146,7 +138,7 @@ def _header(tensors: Sequence[TensorToWrite]) -> bytes:
     sized: list[tuple[str, str, tuple[int, ...], int]] = []
     for tensor in tensors:
         name = f"{tensor.part}.{tensor.table}"
-        sized.append((name, tensor.dtype, tensor.shape, tensor.size))
+        sized.append((name, _PART_DTYPES[tensor.part], tensor.shape, tensor.size))
         if padding := _padding(tensor.size):
             sized.append((f"padding.{name}", "U8", (padding,), padding))
     sized.append(("spare", "U8", (SPARE_BYTES,), SPARE_BYTES))

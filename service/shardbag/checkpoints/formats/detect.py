@@ -6,13 +6,7 @@ from pathlib import Path
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.formats import folders
 from shardbag.checkpoints.formats.distributed import read_distributed
-from shardbag.checkpoints.formats.parts import (
-    CheckpointFile,
-    Index,
-    join_indexed,
-    join_parts,
-    read_index,
-)
+from shardbag.checkpoints.formats.parts import Index, PartFile, join_indexed, join_parts, read_index
 from shardbag.checkpoints.formats.per_rank import join_ranks
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors, read_safetensors
 from shardbag.checkpoints.formats.torch_archive import is_from_torch
@@ -92,7 +86,7 @@ def _read_file(path: Path, trust_pickle: bool) -> Checkpoint:
         raise InvalidModel(
             f"{path} is one of a checkpoint's {len(index.files)} files; give {index.path}"
         )
-    if folders.is_named_as_part(path) or _holds_blocks(part):
+    if folders.is_named_as_part(path) or _holds_tiles(part):
         raise InvalidModel(
             f"{path} is only one part of a checkpoint; give the folder {path.absolute().parent}, "
             "with all the parts in it"
@@ -100,7 +94,7 @@ def _read_file(path: Path, trust_pickle: bool) -> Checkpoint:
     return join_indexed(index, [part]) if index and part.offsets else _alone(part)
 
 
-def _alone(part: CheckpointFile) -> Checkpoint:
+def _alone(part: PartFile) -> Checkpoint:
     checkpoint = join_parts([part])
     if others := folders.other_ranks(part.path):
         checkpoint.notes.append(
@@ -110,8 +104,8 @@ def _alone(part: CheckpointFile) -> Checkpoint:
     return checkpoint
 
 
-def _holds_blocks(part: CheckpointFile) -> bool:
-    """The first rank's blocks start at 0, so only the files beside it show that they are blocks."""
+def _holds_tiles(part: PartFile) -> bool:
+    """The first rank's tiles start at 0, so only the files beside it show that they are tiles."""
     if not part.offsets:
         return False
     parts = [part]
@@ -125,11 +119,11 @@ def _read_indexed(index: Index, trust_pickle: bool) -> Checkpoint:
     return join_indexed(index, [_read_part(file, trust_pickle) for file in index.files])
 
 
-def _read_part(path: Path, trust_pickle: bool) -> CheckpointFile:
+def _read_part(path: Path, trust_pickle: bool) -> PartFile:
     if path.exists() and not path.is_file():
         raise InvalidModel(f"{path} is not a regular file; a checkpoint cannot come from a pipe")
     if is_from_torch(path):
-        return CheckpointFile(path, join_ranks([read_torch(path, trust_pickle)]))
+        return PartFile(path, join_ranks([read_torch(path, trust_pickle)]))
     if is_safetensors(path):
         return read_safetensors(path)
     with path.open("rb") as file:

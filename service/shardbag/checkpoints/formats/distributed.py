@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
 from shardbag.checkpoints.formats.pickles import NeedsTrust, attributes, kind, sizes, unpickle
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors
+from shardbag.checkpoints.formats.tiles import Tile, assemble
 from shardbag.checkpoints.formats.torch_archive import explaining_damage, load
 from shardbag.checkpoints.formats.torch_tensors import NOT_A_TENSOR, tensor_from
 from shardbag.checkpoints.tensors import MatrixReader, SourceFile, Tensor, unreadable
@@ -60,7 +60,7 @@ def _tensors(metadata: dict[str, Any], source: Callable[[str], SourceFile]) -> l
             if str(name).endswith(".weight"):
                 tensors.append(unreadable(name, (), "", NOT_A_TENSOR))
             continue
-        fields, blocks = attributes(entry), []
+        fields, tiles = attributes(entry), []
         properties = fields["properties"].state
         dtype = kind(properties["dtype"] if isinstance(properties, dict) else properties[0])
         for chunk in map(attributes, fields["chunks"]):
@@ -68,8 +68,8 @@ def _tensors(metadata: dict[str, Any], source: Callable[[str], SourceFile]) -> l
             if all(shape):
                 place = places[name, offsets]
                 file = source(place["relative_path"])
-                blocks.append(TensorBlock(offsets, _chunk(name, shape, dtype, file, place)))
-        tensors.append(assemble(str(name), sizes(fields["size"]), dtype, blocks))
+                tiles.append(Tile(offsets, _chunk(name, shape, dtype, file, place)))
+        tensors.append(assemble(str(name), sizes(fields["size"]), dtype, tiles))
     return tensors
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.documents import read_document
-from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
+from shardbag.checkpoints.formats.tiles import Tile, assemble
 from shardbag.checkpoints.tensors import Checkpoint, Tensor, unreadable
 
 
 @dataclass(frozen=True)
-class CheckpointFile:
+class PartFile:
     """One file of a checkpoint, which may be its only one."""
 
     path: Path
@@ -49,7 +49,7 @@ def read_index(path: Path) -> Index:
     return Index(path, files, metadata if isinstance(metadata, dict) else {})
 
 
-def join_parts(parts: Sequence[CheckpointFile]) -> Checkpoint:
+def join_parts(parts: Sequence[PartFile]) -> Checkpoint:
     metadata = {key: value for part in parts for key, value in part.metadata.items()}
     checkpoint = _with_tied(_joined(parts), metadata)
     if any(part.offsets for part in parts):
@@ -64,7 +64,7 @@ def join_parts(parts: Sequence[CheckpointFile]) -> Checkpoint:
     return checkpoint
 
 
-def join_indexed(index: Index, parts: Sequence[CheckpointFile]) -> Checkpoint:
+def join_indexed(index: Index, parts: Sequence[PartFile]) -> Checkpoint:
     held = {(tensor.name, part.path) for part in parts for tensor in part.tensors}
     for name, file in index.weight_map.items():
         if (name, index.path.parent / file) not in held:
@@ -79,7 +79,7 @@ def join_indexed(index: Index, parts: Sequence[CheckpointFile]) -> Checkpoint:
     return _with_tied(tensors, {**index.metadata, **metadata})
 
 
-def _check_total_size(index: Index, parts: Sequence[CheckpointFile]) -> None:
+def _check_total_size(index: Index, parts: Sequence[PartFile]) -> None:
     """Only torch's own writer is held to it, since others count shared tensors differently."""
     total, held = index.metadata.get("total_size"), sum(part.data_bytes for part in parts)
     if all(part.offsets for part in parts) and isinstance(total, int) and held < total:
@@ -89,26 +89,26 @@ def _check_total_size(index: Index, parts: Sequence[CheckpointFile]) -> None:
         )
 
 
-def _joined(parts: Sequence[CheckpointFile]) -> dict[str, Tensor]:
-    blocks: dict[str, list[TensorBlock]] = {}
+def _joined(parts: Sequence[PartFile]) -> dict[str, Tensor]:
+    tiles: dict[str, list[Tile]] = {}
     for part in parts:
         for tensor in part.tensors:
             offsets = part.offsets.get(tensor.name, (0,) * len(tensor.shape))
-            blocks.setdefault(tensor.name, []).append(TensorBlock(offsets, tensor))
-    return {name: _whole(name, found) for name, found in blocks.items()}
+            tiles.setdefault(tensor.name, []).append(Tile(offsets, tensor))
+    return {name: _whole(name, found) for name, found in tiles.items()}
 
 
-def _whole(name: str, blocks: list[TensorBlock]) -> Tensor:
-    """No file records the shape, so it reaches as far as the blocks do."""
-    offsets, first = blocks[0]
-    if len(blocks) == 1 and not any(offsets):
+def _whole(name: str, tiles: list[Tile]) -> Tensor:
+    """No file records the shape, so it reaches as far as the tiles do."""
+    offsets, first = tiles[0]
+    if len(tiles) == 1 and not any(offsets):
         return first
-    if len({len(numbers) for at, tensor in blocks for numbers in (at, tensor.shape)}) > 1:
+    if len({len(numbers) for at, tensor in tiles for numbers in (at, tensor.shape)}) > 1:
         return unreadable(name, first.shape, first.dtype, "was saved in parts that do not fit")
     shape = tuple(
-        max(at[axis] + tensor.shape[axis] for at, tensor in blocks) for axis in range(len(offsets))
+        max(at[axis] + tensor.shape[axis] for at, tensor in tiles) for axis in range(len(offsets))
     )
-    return assemble(name, shape, first.dtype, blocks)
+    return assemble(name, shape, first.dtype, tiles)
 
 
 def _with_tied(tensors: dict[str, Tensor], metadata: Mapping[str, Any]) -> Checkpoint:

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.blocks import TensorBlock, assemble
 from shardbag.checkpoints.formats.pickles import StandIn, attributes, kind, sizes
+from shardbag.checkpoints.formats.tiles import Tile, assemble
 from shardbag.checkpoints.formats.torch_tensors import subclass_of, tensor_from
 from shardbag.checkpoints.tensors import Tensor, unreadable
 
 
 @dataclass(frozen=True)
 class Sharded:
-    """The blocks that one rank holds of a tensor, if any. `shape` is that of the whole."""
+    """The tiles that one rank holds of a tensor, if any. `shape` is that of the whole."""
 
     shape: tuple[int, ...]
     dtype: str
-    blocks: list[TensorBlock]
+    tiles: list[Tile]
     rank: int
     world_size: int
 
@@ -70,16 +70,14 @@ def _joined(name: str, parts: list[Tensor | Sharded]) -> Tensor:
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         return unreadable(name, shape, parts[0].dtype, "has different shapes on different ranks")
-    blocks = [
-        block
+    tiles = [
+        tile
         for part in parts
-        for block in (
-            part.blocks if isinstance(part, Sharded) else [TensorBlock((0,) * len(shape), part)]
-        )
+        for tile in (part.tiles if isinstance(part, Sharded) else [Tile((0,) * len(shape), part)])
     ]
     # A rank that holds nothing of a DTensor does not know its dtype.
-    dtype = next((block.tensor.dtype for block in blocks if all(block.tensor.shape)), None)
-    return assemble(name, shape, dtype or parts[0].dtype, blocks)
+    dtype = next((tile.tensor.dtype for tile in tiles if all(tile.tensor.shape)), None)
+    return assemble(name, shape, dtype or parts[0].dtype, tiles)
 
 
 def sharded_from(name: str, value: Any) -> Sharded | None:
@@ -90,13 +88,13 @@ def sharded_from(name: str, value: Any) -> Sharded | None:
     if subclass != "ShardedTensor":
         return None
     shards, metadata, group = value.args[3][:3]
-    blocks = [
-        _block(name, attributes(shard["metadata"])["shard_offsets"], shard["tensor"])
+    tiles = [
+        _tile(name, attributes(shard["metadata"])["shard_offsets"], shard["tensor"])
         for shard in map(attributes, shards)
     ]
     shape, ranks = sizes(attributes(metadata)["size"]), attributes(group)
     dtype = kind(attributes(metadata)["tensor_properties"].state[0])
-    return Sharded(shape, dtype, blocks, int(ranks["global_rank"]), int(ranks["global_world_size"]))
+    return Sharded(shape, dtype, tiles, int(ranks["global_rank"]), int(ranks["global_world_size"]))
 
 
 def _dtensor(name: str, spec: dict[str, Any], local: Any, wrapper: tuple[Any, ...]) -> Sharded:
@@ -107,20 +105,20 @@ def _dtensor(name: str, spec: dict[str, Any], local: Any, wrapper: tuple[Any, ..
             "save the model with torch.distributed.checkpoint"
         )
     subclass, held = subclass_of(local)
-    if subclass == "LocalShardsWrapper":  # TorchRec's, which knows where its blocks belong
+    if subclass == "LocalShardsWrapper":  # TorchRec's, which knows where its tiles belong
         chunks = map(attributes, attributes(held["_storage_meta"])["chunks"])
         pairs = zip(chunks, held["_local_shards"], strict=False)
-        blocks = [_block(name, chunk["offsets"], shard) for chunk, shard in pairs]
+        tiles = [_tile(name, chunk["offsets"], shard) for chunk, shard in pairs]
     elif mesh["_coordinate_on_dim"] is None:  # The rank is not in this tensor's mesh.
-        blocks = []
+        tiles = []
     else:
-        blocks = [_placed_block(name, shape, spec["placements"], mesh, local)]
-    return Sharded(shape, dtype, blocks, int(mesh["_rank"]), len(mesh["_flatten_rank_map"]))
+        tiles = [_placed_tile(name, shape, spec["placements"], mesh, local)]
+    return Sharded(shape, dtype, tiles, int(mesh["_rank"]), len(mesh["_flatten_rank_map"]))
 
 
-def _placed_block(
+def _placed_tile(
     name: str, shape: tuple[int, ...], placements: list[StandIn], mesh: dict[str, Any], local: Any
-) -> TensorBlock:
+) -> Tile:
     """Each axis of the mesh cuts what the axes before it left, as `torch.chunk` does."""
     offsets, left = [0] * len(shape), list(shape)
     axes = attributes(mesh["_layout"])["axes"]
@@ -132,11 +130,11 @@ def _placed_block(
             offsets[dim], left[dim] = offsets[dim] + skipped, min(step, left[dim] - skipped)
         elif kind(placement) != "Replicate":
             problem = f"is a DTensor placed as {kind(placement)}; save its `full_tensor()`"
-            return TensorBlock((0,) * len(shape), unreadable(name, shape, "", problem))
-    return _block(name, offsets, local)
+            return Tile((0,) * len(shape), unreadable(name, shape, "", problem))
+    return _tile(name, offsets, local)
 
 
-def _block(name: str, offsets: Any, value: Any) -> TensorBlock:
+def _tile(name: str, offsets: Any, value: Any) -> Tile:
     if (tensor := tensor_from(name, value)) is None:
         raise ValueError(f"a part of {name!r} is not a tensor")
-    return TensorBlock(sizes(offsets), tensor)
+    return Tile(sizes(offsets), tensor)

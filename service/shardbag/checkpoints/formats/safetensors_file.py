@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.parts import CheckpointFile
+from shardbag.checkpoints.formats.parts import PartFile
 from shardbag.checkpoints.formats.pickles import sizes
 from shardbag.checkpoints.tensors import SourceFile, Tensor
 
@@ -22,7 +22,7 @@ _DTYPES = {
     "I32": "int32",
     "I64": "int64",
 }
-# Where torch's HuggingFaceStorageWriter records which block of each tensor a file holds.
+# Where torch's HuggingFaceStorageWriter records which tile of each tensor a file holds.
 _SHARDING = "DCP_SHARDING_INFO"
 
 
@@ -31,7 +31,7 @@ def is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def read_safetensors(path: Path) -> CheckpointFile:
+def read_safetensors(path: Path) -> PartFile:
     source = SourceFile(path)
     try:
         # The library validates the file. It cannot read bf16 without torch, so we read the rows.
@@ -45,7 +45,7 @@ def read_safetensors(path: Path) -> CheckpointFile:
     metadata = header.pop("__metadata__", None) or {}
     tensors = [_tensor(source, data_start, name, entry) for name, entry in header.items()]
     offsets = _offsets(path, metadata[_SHARDING], tensors) if _SHARDING in metadata else {}
-    return CheckpointFile(path, tensors, offsets, metadata, path.stat().st_size - data_start)
+    return PartFile(path, tensors, offsets, metadata, path.stat().st_size - data_start)
 
 
 def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:

@@ -31,8 +31,8 @@ SCHEMA = Schema(
 )
 _BATCH_SIZE, _TIMED_LOOKUPS, _TOLERANCE = 32, 200, 1e-5
 
-RowsByTable = dict[str, NDArray[np.float32]]
-BagsByFeature = dict[str, list[Any]]
+_Rows = dict[str, NDArray[np.float32]]
+_Bags = dict[str, list[Any]]
 
 
 def demo_command() -> None:
@@ -52,7 +52,7 @@ def demo_command() -> None:
         uvloop.run(_serve_and_show(directory, rows, random))
 
 
-async def _serve_and_show(directory: Path, rows: RowsByTable, random: np.random.Generator) -> None:
+async def _serve_and_show(directory: Path, rows: _Rows, random: np.random.Generator) -> None:
     ports: asyncio.Queue[int] = asyncio.Queue()
     options = ["--shards=2", "--port=0", "--http-port=0", "--log-level=error"]
     server = asyncio.create_task(
@@ -71,7 +71,7 @@ async def _serve_and_show(directory: Path, rows: RowsByTable, random: np.random.
         await asyncio.gather(server, show, return_exceptions=True)
 
 
-async def _show(ports: asyncio.Queue[int], rows: RowsByTable, random: np.random.Generator) -> None:
+async def _show(ports: asyncio.Queue[int], rows: _Rows, random: np.random.Generator) -> None:
     async with AsyncClient(f"127.0.0.1:{await ports.get()}", timeout=30) as client:
         while True:
             try:
@@ -101,8 +101,8 @@ async def _show(ports: asyncio.Queue[int], rows: RowsByTable, random: np.random.
     typer.echo("Serve your own model with: shardbag serve model.pt --config tables.yaml --shards 2")
 
 
-def _random_request(random: np.random.Generator) -> tuple[BagsByFeature, BagsByFeature]:
-    features: BagsByFeature = {}
+def _random_request(random: np.random.Generator) -> tuple[_Bags, _Bags]:
+    features: _Bags = {}
     for output in SCHEMA.outputs:
         table = output.table
         lengths = random.poisson(table.ids_per_bag, _BATCH_SIZE)
@@ -113,9 +113,7 @@ def _random_request(random: np.random.Generator) -> tuple[BagsByFeature, BagsByF
     return features, {"tags": [random.random(len(bag)).tolist() for bag in features["tags"]]}
 
 
-def _compare(
-    name: str, pooled: Pooled, rows: RowsByTable, features: BagsByFeature, weights: BagsByFeature
-) -> None:
+def _compare(name: str, pooled: Pooled, rows: _Rows, features: _Bags, weights: _Bags) -> None:
     expected = _with_torch(rows, features, weights)
     if pooled.values.shape != expected.shape:
         raise Error(f"the {name} lookup has shape {pooled.values.shape}, not {expected.shape}")
@@ -128,9 +126,7 @@ def _compare(
     )
 
 
-def _with_torch(
-    rows: RowsByTable, features: BagsByFeature, weights: BagsByFeature
-) -> NDArray[np.float32]:
+def _with_torch(rows: _Rows, features: _Bags, weights: _Bags) -> NDArray[np.float32]:
     import torch
 
     def flat(bags: list[Any]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Reads a tensor that was saved in blocks, as if it were whole."""
+"""Reads a tensor that was saved in tiles, such as one for each rank, as if it were whole."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.tensors import MatrixReader, Tensor, unreadable
 
 
-class TensorBlock(NamedTuple):
+class Tile(NamedTuple):
     """A rectangle cut from a larger tensor. `offsets` is where its first value belongs."""
 
     offsets: tuple[int, ...]
@@ -25,36 +25,32 @@ class _Box(NamedTuple):
     right: int
 
 
-def assemble(
-    name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[TensorBlock]
-) -> Tensor:
-    """The blocks must cover the tensor exactly. Copies of one block must be equal."""
-    blocks = [block for block in blocks if all(block.tensor.shape)]
-    problem = next((block.tensor.problem for block in blocks if block.tensor.problem), None)
+def assemble(name: str, shape: tuple[int, ...], dtype: str, tiles: Sequence[Tile]) -> Tensor:
+    """The tiles must cover the tensor exactly. Copies of one tile must be equal."""
+    tiles = [tile for tile in tiles if all(tile.tensor.shape)]
+    problem = next((tile.tensor.problem for tile in tiles if tile.tensor.problem), None)
     # Counting is cheap enough for every tensor, and lets `inspect` see that a part is missing.
-    held = sum(math.prod(size) for _, size in {(at, tensor.shape) for at, tensor in blocks})
+    held = sum(math.prod(size) for _, size in {(at, tensor.shape) for at, tensor in tiles})
     if not problem and len(shape) in (1, 2) and held != math.prod(shape):
-        problem = _cover_problem(shape, list(_copies(blocks)))
+        problem = _cover_problem(shape, list(_copies(tiles)))
     if problem:
         return unreadable(name, shape, dtype, problem)
-    return Tensor(name, shape, dtype, lambda: _open(name, shape, dtype, blocks))
+    return Tensor(name, shape, dtype, lambda: _open(name, shape, dtype, tiles))
 
 
-def _copies(blocks: Sequence[TensorBlock]) -> dict[_Box, list[Tensor]]:
+def _copies(tiles: Sequence[Tile]) -> dict[_Box, list[Tensor]]:
     copies: dict[_Box, list[Tensor]] = {}
-    for offsets, tensor in blocks:
+    for offsets, tensor in tiles:
         (top, left), (rows, columns) = (*offsets, 0, 0)[:2], (*tensor.shape, 1, 1)[:2]
         copies.setdefault(_Box(top, left, top + rows, left + columns), []).append(tensor)
     return copies
 
 
-def _open(
-    name: str, shape: tuple[int, ...], dtype: str, blocks: Sequence[TensorBlock]
-) -> MatrixReader:
-    for offsets, tensor in blocks:
+def _open(name: str, shape: tuple[int, ...], dtype: str, tiles: Sequence[Tile]) -> MatrixReader:
+    for offsets, tensor in tiles:
         if tensor.dtype != dtype or not len(offsets) == len(tensor.shape) == len(shape):
             raise InvalidModel(f"the saved parts of {name!r} differ in dtype or dimensions")
-    width, copies = (*shape, 1)[1], _copies(blocks)
+    width, copies = (*shape, 1)[1], _copies(tiles)
     if problem := _cover_problem(shape, list(copies)):
         raise InvalidModel(f"{name!r} {problem}")
     readers = {box: [tensor.open() for tensor in tensors] for box, tensors in copies.items()}
@@ -74,7 +70,7 @@ def _open(
                 )
             rows = np.empty((stop - start, width), part.dtype) if rows is None else rows
             rows[low - start : high - start, box.left : box.right] = part
-        assert rows is not None, "the blocks cover every row"
+        assert rows is not None, "the tiles cover every row"
         return rows
 
     return read
