@@ -20,7 +20,19 @@ ID_BYTES = 8
 # Where data files lie that were written before their version had a number.
 DATA_FOLDER = "data"
 
-# Spelled out, so that a new field of Table cannot change the permanent format by accident.
+# Spelled out, so that a new field of Manifest or Table cannot change the format by accident.
+_MANIFEST_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "format": int,
+    "requires": list,
+    "model_id": str,
+    "name": str,
+    "version": int,
+    "uid": str,
+    "parent": (str, type(None)),
+    "parent_version": (int, type(None)),
+    "is_behind": bool,
+    "created": str,
+}
 _TABLE_FIELDS: dict[str, type | tuple[type, ...]] = {
     "name": str,
     "num_embeddings": int,
@@ -107,26 +119,14 @@ def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     data = manifest.data
-    fields = {
-        "format": manifest.format,
-        "requires": manifest.requires,
-        "model_id": manifest.model_id,
-        "name": manifest.name,
-        "version": manifest.version,
-        "uid": manifest.uid,
-        "parent": manifest.parent,
-        "parent_version": manifest.parent_version,
-        "is_behind": manifest.is_behind,
-        "created": manifest.created,
-        "data": {
-            "file": data.name,
-            "in_data_folder": data.in_data_folder,
-            "size": data.size,
-            "block_bytes": data.block_bytes,
-        },
-        "tables": [_entry(table, data) for table in manifest.schema.tables],
+    fields = {name: getattr(manifest, name) for name in _MANIFEST_FIELDS}
+    fields["data"] = {
+        "file": data.name,
+        "in_data_folder": data.in_data_folder,
+        "size": data.size,
+        "block_bytes": data.block_bytes,
     }
-    return signed(fields)
+    return signed(fields | {"tables": [_entry(table, data) for table in manifest.schema.tables]})
 
 
 def _entry(table: Table, data: DataFile) -> dict[str, Any]:
@@ -177,20 +177,13 @@ def decode_manifest(text: bytes) -> Manifest:
     fields = decode_signed(text)
     entries = _items(fields, "tables", dict)
     schema = Schema(tuple(_table(entry) for entry in entries))
-    manifest = Manifest(
-        model_id=_field(fields, "model_id", str),
-        name=_field(fields, "name", str),
-        version=_field(fields, "version", int),
-        uid=_field(fields, "uid", str),
-        created=_field(fields, "created", str),
-        schema=schema,
-        data=_data_file(_field(fields, "data", dict), entries),
-        parent=(parent := _field(fields, "parent", (str, type(None)))),
-        parent_version=_field(fields, "parent_version", type(None) if parent is None else int),
-        requires=_items(fields, "requires", str),
-        is_behind=_field(fields, "is_behind", bool),
-    )
-    if parent is not None and not 0 < fields["parent_version"] < manifest.version:
+    values = {name: _field(fields, name, kind) for name, kind in _MANIFEST_FIELDS.items()}
+    values["requires"] = tuple(values["requires"])
+    data = _data_file(_field(fields, "data", dict), entries)
+    manifest = Manifest(schema=schema, data=data, **values)
+    if manifest.parent is None:
+        _field(fields, "parent_version", type(None))
+    elif not 0 < _field(fields, "parent_version", int) < manifest.version:
         raise InvalidModel("its parent is not an earlier version")
     for table in schema.tables:
         if not _fits(table, manifest):
