@@ -20,7 +20,7 @@ SIZES = tuple(4**power for power in range(9))
 
 
 class Series:
-    """The counts of one label value. It takes no lock, so observe from one thread at a time."""
+    """The bucket counts and the sum for one label value. Observing takes no lock."""
 
     __slots__ = ("bounds", "counts", "total")
 
