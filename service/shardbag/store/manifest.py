@@ -243,7 +243,7 @@ def _fits(table: Table, manifest: Manifest) -> bool:
 
 
 # Not pydantic, which every command would then import: that measured 15% on top of a command's
-# start-up (0.1 s), to save 1.4 ms on a manifest of 26 tables.
+# start-up (0.1 s), to save about 1 ms on a manifest of 26 tables.
 def _field(fields: Any, key: str, kind: type | tuple[type, ...]) -> Any:
     if not isinstance(fields, dict) or key not in fields or not isinstance(fields[key], kind):
         raise InvalidModel(f"it is damaged, or no shardbag manifest: it has no valid {key!r}")
