@@ -16,7 +16,8 @@ from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM
 from shardbag.transport.frames import decode_reply_frame
 from shardbag.transport.security import Security
 from shardbag.transport.status import error_from
-from shardbag.transport.streams.builtin import GrpcStream, allocate
+from shardbag.transport.streams.builtin import BuiltinStream, allocate
+from shardbag.transport.streams.interface import Reader, Stream
 from shardbag.v1.stream_pb2 import CallFrame, Method, Reply
 
 MAX_CALLS_PER_FRAME = 1024
@@ -25,24 +26,34 @@ _FRAME_BYTES = 2**20
 _TICK_SECONDS = 0.125
 _TICKS_TO_PING, _TICKS_TO_STALL, _TICKS_TO_CLOSE = 2, 5, 32
 
+MakeStream = Callable[[Address, str, str, Security, Reader], Stream]
+"""Takes the address, the server's name, the gRPC method's path, the credentials and the reader."""
+
 
 class ConnectionLost(Unavailable):
     """The call was not answered, because its connection ended."""
 
 
 class Outgoing(NamedTuple):
+    """A call to be sent. It is tied to no connection, so a retry can send it on another."""
+
     method: Method
     request: bytes
     context: CallContext
 
 
 class Received(NamedTuple):
+    """The whole reply to a call: its protobuf message, and the array bytes that came beside it."""
+
     response: bytes
     data: memoryview
 
 
 class Listener(Protocol):
-    """Hears what becomes of a call."""
+    """Hears what becomes of a call: `answered` or `failed`, once, unless it is cancelled first.
+
+    Until then, `stalled` comes again and again for as long as the server is silent.
+    """
 
     def answered(self, connection: "Connection", received: Received) -> None: ...
     def failed(self, connection: "Connection", error: Error) -> None: ...
@@ -50,7 +61,11 @@ class Listener(Protocol):
 
 
 class Connection:
-    """One life of a stream. `on_open` hears when the server has said hello."""
+    """Carries many calls at once over one stream, and pings a server that has gone silent.
+
+    When the stream ends, every call that is still unanswered fails. It never reconnects: `Peers`
+    makes a new one. `on_open` is called when the server's first message, its hello, has come.
+    """
 
     def __init__(
         self,
@@ -59,19 +74,23 @@ class Connection:
         path: str,
         security: Security,
         on_open: Callable[["Connection"], None],
+        make_stream: MakeStream = BuiltinStream,
     ) -> None:
         self.address, self.server_name = address, server_name
         self.max_request_bytes = self.max_load = 0
+        """The server's bounds on one call's size and on `load`. Both are 0 until its hello."""
         self.limit_flag = "--max-queued-bytes" if path == SHARD_STREAM else "--max-request-bytes"
+        """The server's flag that sets `max_request_bytes`, for error messages."""
         self.is_stalled = False
         self.ended: Error | None = None
         """Why it takes no new calls: it is draining or closed."""
         self.has_ended = asyncio.Event()
         self.news = asyncio.Event()
-        """Set when it ends, or when the server says that its status has changed."""
+        """Wakes whoever polls the server's status, who then clears it. It is set when the server
+        says that its status has changed, and when the connection ends."""
         self.last_call_at = 0.0
         self._loop = asyncio.get_running_loop()
-        self._stream = GrpcStream(address, server_name, path, security, self)
+        self._stream = make_stream(address, server_name, path, security, self)
         self._on_open = on_open
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
@@ -84,18 +103,19 @@ class Connection:
 
     @property
     def load(self) -> int:
+        """How many calls await their reply."""
         return len(self._listeners)
 
     async def run(self) -> None:
         """Connect, and carry calls until the connection has closed. `ended` then says why."""
-        jobs = list(map(asyncio.create_task, (self._stream.connect(), self._count_silence())))
+        self._stream.start()
+        counting = asyncio.create_task(self._count_silence())
         try:
             await self._finished.wait()
         finally:
             self._close(ConnectionLost(f"the connection to {self.address} was closed"))
-            for job in jobs:
-                job.cancel()
-            self._stream.http2.close()
+            counting.cancel()
+            self._stream.close()
 
     def send(self, call: Outgoing, listener: Listener) -> int:
         call_id = next(self._ids)
@@ -157,9 +177,7 @@ class Connection:
 
     def _flush(self) -> None:
         self._is_flush_due = False
-        while (
-            self._unsent or self._cancelled or self._wants_ping
-        ) and self._stream.http2.is_writable:
+        while (self._unsent or self._cancelled or self._wants_ping) and self._stream.is_writable:
             self._stream.write(self._next_frame())
 
     def became_writable(self) -> None:

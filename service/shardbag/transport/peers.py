@@ -3,19 +3,25 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
 from shardbag.base.errors import Error, Unavailable
 from shardbag.transport import addresses
 from shardbag.transport.addresses import Address
-from shardbag.transport.connection import Connection
+from shardbag.transport.connection import Connection, MakeStream
 from shardbag.transport.security import Security
+from shardbag.transport.streams import grpcio
+from shardbag.transport.streams.builtin import BuiltinStream
+from shardbag.transport.streams.interface import Transport
 
 RESOLVE_SECONDS = 1.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.025, 0.25
 
 
 class Target(NamedTuple):
+    """A HOST:PORT to stay connected to. Its host may be a DNS name for several servers."""
+
     name: Address
     server_name: str
     """The name that its TLS certificate must carry."""
@@ -31,20 +37,35 @@ def targets_of(texts: Iterable[str], security: Security) -> list[Target]:
 
 
 class Problem(NamedTuple):
+    """The latest failure to resolve a name, or to connect or stay connected to an address."""
+
     error: Error
     at: float
+    """On the clock of `time.monotonic`."""
 
 
 class Peers:
-    """`attend` runs for each connection, from its opening to its close."""
+    """The connections to a set of servers: one that takes calls for each address, at most.
+
+    It resolves each target's name every second, and redials an address whose connection ends.
+    `on_open` runs as a task for each connection that the server has greeted, until it returns
+    or the peers are closed. `path` is that of the gRPC method that the streams call.
+    """
 
     def __init__(
         self,
         path: str,
         security: Security,
-        attend: Callable[[Connection], Coroutine[Any, Any, None]] | None = None,
+        on_open: Callable[[Connection], Coroutine[Any, Any, None]] | None = None,
+        transport: Transport = "builtin",
     ) -> None:
-        self._path, self._security, self._attend = path, security, attend
+        if transport not in get_args(Transport):
+            valid = " or ".join(map(repr, get_args(Transport)))
+            raise Error(f"there is no transport {transport!r}; choose {valid}")
+        self._path, self._security, self._on_open = path, security, on_open
+        self._uses_grpcio = transport == "grpcio"
+        if self._uses_grpcio:
+            grpcio.prepare()
         self.problems: dict[Address, Problem] = {}
         """Why each address, or each name that does not resolve, has no connection."""
         self._open: dict[Address, Connection] = {}
@@ -98,8 +119,10 @@ class Peers:
 
     async def _watch_name(self, target: Target) -> None:
         while True:
+            # A proxy is given the name itself, which perhaps only it can resolve.
+            is_proxied = self._uses_grpcio and grpcio.is_proxied(target.name.host)
             try:
-                found = await addresses.resolve(target.name)
+                found = [target.name] if is_proxied else await addresses.resolve(target.name)
             except Error as error:
                 self._note(target.name, error)
             else:
@@ -108,13 +131,19 @@ class Peers:
                     self.problems.pop(target.name, None)
                 for address in set(found) - self._dialling:
                     self._dialling.add(address)
-                    self._spawn(self._keep_connected(address, target.server_name))
+                    self._spawn(self._keep_connected(address, target))
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    async def _keep_connected(self, address: Address, server_name: str) -> None:
+    async def _keep_connected(self, address: Address, target: Target) -> None:
+        make_stream: MakeStream = BuiltinStream
+        if self._uses_grpcio:
+            # If `no_proxy` lists a name, grpcio cannot know that it covers the name's addresses.
+            make_stream = partial(grpcio.GrpcioStream, may_use_proxy=address == target.name)
         pause = _FIRST_PAUSE_SECONDS
         while any(address in found for found in self._resolved.values()):
-            connection = Connection(address, server_name, self._path, self._security, self._opened)
+            connection = Connection(
+                address, target.server_name, self._path, self._security, self._opened, make_stream
+            )
             # A draining connection finishes its calls while its successor is dialled.
             self._spawn(connection.run())
             await connection.has_ended.wait()
@@ -132,5 +161,5 @@ class Peers:
         self._open[connection.address] = connection
         self.problems.pop(connection.address, None)
         self._changed.set()
-        if self._attend is not None:
-            self._spawn(self._attend(connection))
+        if self._on_open is not None:
+            self._spawn(self._on_open(connection))

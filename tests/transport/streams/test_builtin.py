@@ -13,7 +13,7 @@ from h2.settings import SettingCodes
 from shardbag.transport.addresses import Address
 from shardbag.transport.security import Security
 from shardbag.transport.streams import http2
-from shardbag.transport.streams.builtin import GrpcStream
+from shardbag.transport.streams.builtin import BuiltinStream
 
 GRPC_HEADERS = [(":status", "200"), ("content-type", "application/grpc")]
 
@@ -28,7 +28,7 @@ class Pair:
         self.server = H2Connection(H2Configuration(client_side=False, header_encoding="utf-8"))
         self.server.initiate_connection()
         security = Security(token=token)
-        self.client = GrpcStream(Address("127.0.0.1", 1), "name", "/a.B/C", security, self)
+        self.client = BuiltinStream(Address("127.0.0.1", 1), "name", "/a.B/C", security, self)
         self.client.http2.connection_made(self)
 
     def message_received(self, message):

@@ -15,14 +15,14 @@ import uvloop
 from shardbag import Error
 from shardbag.transport.addresses import Address
 from shardbag.transport.security import Security, Tls
-from shardbag.transport.streams.builtin import GrpcStream
+from shardbag.transport.streams.builtin import BuiltinStream
 
 on_both_loops = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
 
 class Call:
     def __init__(self, address, server_name, tls):
-        self.stream = GrpcStream(address, server_name, "/a.B/C", Security(tls), self)
+        self.stream = BuiltinStream(address, server_name, "/a.B/C", Security(tls), self)
         self.ending = asyncio.get_running_loop().create_future()
 
     def became_writable(self):

@@ -1,11 +1,10 @@
-"""The client's end of one streaming gRPC call, on a connection of its own."""
+"""A stream carried by our own HTTP/2 client. `benchmarks.transports` measures what that saves."""
 
 import asyncio
 import os
 import socket
 import struct
 from contextlib import suppress
-from typing import Protocol
 from urllib.parse import unquote
 
 import numpy as np
@@ -16,32 +15,29 @@ from shardbag.transport.addresses import Address
 from shardbag.transport.security import Security
 from shardbag.transport.streams.forks import keep_from_children
 from shardbag.transport.streams.http2 import Http2Stream
+from shardbag.transport.streams.interface import WRONG_PORT_HINT, Reader
 
 # A message starts with whether it is compressed, and its size.
 _PREFIX = struct.Struct(">BI")
 _CODES = {str(code.value[0]): code for code in StatusCode}
-_HINT = "(is it a gRPC port, and do both ends agree on TLS?)"
 
 
-class Reader(Protocol):
-    def message_received(self, message: memoryview) -> None:
-        """The message is the reader's to keep. ValueError ends the call as malformed."""
+class BuiltinStream:
+    """A `Stream` that puts gRPC's headers, message prefixes and status on an `Http2Stream`.
 
-    def became_writable(self) -> None: ...
-    def call_ended(self, code: StatusCode, details: str) -> None: ...
+    It starts no thread, so it works after a fork. It always dials its address, never a proxy.
+    """
 
-
-class GrpcStream:
     def __init__(
         self, address: Address, server_name: str, path: str, security: Security, reader: Reader
     ) -> None:
         self.headers: dict[str, str] = {}
-        """The response's, once they have come."""
         self._address, self._server_name = address, server_name
         self._security, self._reader = security, reader
         self._code: StatusCode | None = None
-        self._prefix = self._target = memoryview(bytearray(_PREFIX.size))
+        self._prefix = self._buffer = memoryview(bytearray(_PREFIX.size))
         self._filled = 0
+        self._connecting: asyncio.Task[None] | None = None
         request = [
             (":method", "POST"),
             (":scheme", "http" if security.tls is None else "https"),
@@ -52,6 +48,19 @@ class GrpcStream:
             *security.metadata(),
         ]
         self.http2 = Http2Stream(request, self)
+
+    @property
+    def is_writable(self) -> bool:
+        return self.http2.is_writable
+
+    def start(self) -> None:
+        self._connecting = asyncio.create_task(self.connect())
+
+    def close(self) -> None:
+        if self._connecting is not None:
+            self._connecting.cancel()
+            self._connecting = None
+        self.http2.close()
 
     async def connect(self) -> None:
         """A failure ends the call."""
@@ -93,26 +102,26 @@ class GrpcStream:
             self.http2.end("it sent headers that are not gRPC's")
 
     def space(self) -> memoryview:
-        return self._target[self._filled :]
+        return self._buffer[self._filled :]
 
     def filled(self, count: int) -> None:
         self._filled += count
-        if self._filled == len(self._target) and self._target is self._prefix:
+        if self._filled == len(self._buffer) and self._buffer is self._prefix:
             is_compressed, size = _PREFIX.unpack(self._prefix)
             if is_compressed or not self.headers:
                 raise ValueError("a message is compressed, or has come before the headers")
-            self._target, self._filled = allocate(size), 0
-        if self._filled == len(self._target):
-            message, self._target, self._filled = self._target, self._prefix, 0
+            self._buffer, self._filled = allocate(size), 0
+        if self._filled == len(self._buffer):
+            message, self._buffer, self._filled = self._buffer, self._prefix, 0
             self._reader.message_received(message)
 
     def became_writable(self) -> None:
         self._reader.became_writable()
 
     def ended(self, why: str) -> None:
-        self._target, self._filled = self._prefix, 0
+        self._buffer, self._filled = self._prefix, 0
         if self._code is None and not self.headers:
-            why = f"{why} {_HINT}"
+            why = f"{why} {WRONG_PORT_HINT}"
         self._reader.call_ended(self._code or StatusCode.UNAVAILABLE, why)
 
     def _end(self, code: StatusCode, details: str) -> None:

@@ -34,7 +34,10 @@ _NOTHING = memoryview(b"")
 
 
 class Receiver(Protocol):
-    """Hears the stream. It may raise ValueError, which ends the stream as malformed."""
+    """Hears an `Http2Stream`, and supplies the memory that its data is read into.
+
+    It may raise ValueError, which ends the stream as malformed.
+    """
 
     def headers_received(self, headers: dict[str, str]) -> None: ...
     def space(self) -> memoryview:
@@ -46,6 +49,12 @@ class Receiver(Protocol):
 
 
 class Http2Stream(asyncio.BufferedProtocol):
+    """One request and its response, as HTTP/2 frames on a connection that carries nothing else.
+
+    It never sends more than the server's flow-control windows allow. Its receiver hears of the
+    end once, and of no data after that.
+    """
+
     def __init__(self, headers: Sequence[tuple[str, str]], receiver: Receiver) -> None:
         self.is_writable = False
         """Whether all that was written has gone to the socket, or nearly."""
