@@ -84,12 +84,12 @@ def _source(
 def _id_map(table: Table, prefix: str | None, tensors: Sequence[Tensor]) -> IdMap | None:
     try:
         if prefix is None:
-            if table.ids == "zch":
+            if table.id_policy.has_id_map:
                 raise InvalidModel(
                     "the config says 'ids: zch', but the checkpoint has no map for it"
                 )
             return None
-        if table.ids not in ("exact", "zch"):
+        if table.id_policy.mapped_by == "router":
             raise InvalidModel(f"its ZCH map takes any id, so it cannot have 'ids: {table.ids}'")
         return read_id_map(prefix, table.num_embeddings, tensors)
     except InvalidModel as error:

@@ -65,8 +65,8 @@ def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature
         positions = [len(table.position_weights_of(name)) for table in tables]
         longest = min(filter(None, positions), default=None)
         rows = min(table.num_embeddings for table in tables)
-        weighted, is_raw = schema.takes_weights(name), all(t.ids != "exact" for t in tables)
-        features.append(Feature(name, rows, min(ids, longest or ids), weighted, longest, is_raw))
+        weighted, any_id = schema.takes_weights(name), all(t.id_policy.takes_any_id for t in tables)
+        features.append(Feature(name, rows, min(ids, longest or ids), weighted, longest, any_id))
     return features
 
 

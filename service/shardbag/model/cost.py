@@ -13,8 +13,8 @@ from shardbag.model.schema import Table
 # Rough weights. An id is checked, sent and likely to miss the cache. A reply is copied a few times.
 ID_WORK = 64
 REPLY_FLOAT_WORK = 16
-# A ZCH table's map has a raw id and a row number for each row.
-ZCH_MAP_BYTES = 16
+# An id map has a raw id and a row number for each row.
+ID_MAP_BYTES = 16
 
 MAX_IDS_PER_BAG = 10**9
 # The unit in which shares of one table's lookups are counted.
@@ -22,7 +22,7 @@ ALL_LOOKUPS = 2**50
 
 
 def held_row_bytes(table: Table) -> int:
-    return table.row_bytes + (ZCH_MAP_BYTES if table.ids == "zch" else 0)
+    return table.row_bytes + (ID_MAP_BYTES if table.id_policy.has_id_map else 0)
 
 
 def held_bytes(table: Table) -> int:
@@ -31,7 +31,9 @@ def held_bytes(table: Table) -> int:
 
 def stays_whole(table: Table) -> bool:
     """Whether the table must fit on one shard, beside the `data_parallel` ones."""
-    return table.sharding == "table_wise" or (table.ids == "zch" and table.sharding == "auto")
+    if table.sharding == "auto":
+        return not table.id_policy.can_be_cut
+    return table.sharding == "table_wise"
 
 
 def lookups_before(table: Table, row: int) -> int:

@@ -90,7 +90,7 @@ def _check_cover(table: Table, pieces: list[Piece]) -> None:
     copies = set(ranges) == {(0, table.num_embeddings)} and len(set(pieces)) == len(pieces)
     starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
     cuts = [*starts, table.num_embeddings] == [0, *stops]
-    if table.ids == "zch" and not copies:
+    if not (copies or table.id_policy.can_be_cut):
         raise InvalidModel(f"the plan must hold ZCH table {table.name!r} whole, not as {ranges}")
     if not (copies or cuts):
         raise InvalidModel(

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.id_policy import ID_POLICIES, IdPolicyName
+from shardbag.model.id_policy import IdPolicy as _IdPolicy
 
 Dtype = Literal["fp32", "fp16", "int8", "int4"]
 Pooling = Literal["sum", "mean", "none"]
-IdPolicy = Literal["exact", "skip", "modulo", "modulo_unsigned", "zch"]
+IdPolicy = IdPolicyName  # The name that checkpoints/config.py imports.
 Sharding = Literal["auto", "table_wise", "row_wise", "data_parallel"]
 
 ROW_ALIGNMENT = 16
@@ -41,7 +43,7 @@ class Table:
     dtype: Dtype = "fp32"
     sharding: Sharding = "auto"
     ids_per_bag: float = 1.0
-    ids: IdPolicy = "exact"
+    ids: IdPolicyName = "exact"
     position_weights: tuple[tuple[float, ...], ...] = ()
     """If any: for each feature, the weight of each position in a bag. An empty one means 1s."""
     traffic: tuple[tuple[int, float], ...] = ()
@@ -52,7 +54,7 @@ class Table:
             raise InvalidModel(f"table {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
-        choices = {"pooling": Pooling, "dtype": Dtype, "sharding": Sharding, "ids": IdPolicy}
+        choices = {"pooling": Pooling, "dtype": Dtype, "sharding": Sharding, "ids": IdPolicyName}
         for field, kind in choices.items():
             if (value := getattr(self, field)) not in get_args(kind):
                 return f"{field} is {value!r}; this release knows {', '.join(get_args(kind))}"
@@ -70,13 +72,17 @@ class Table:
             return "its weights come from positions, so it cannot also be is_weighted"
         if self.position_weights and len(self.position_weights) != len(self.feature_names):
             return "it needs one list of position weights for each feature"
-        if self.ids == "zch" and self.sharding == "row_wise":
+        if self.sharding == "row_wise" and not self.id_policy.can_be_cut:
             return "a ZCH table is mapped on its shard, so it cannot be row_wise"
         return None
 
     def position_weights_of(self, feature: str) -> tuple[float, ...]:
         """Empty where the feature has none."""
         return dict(zip(self.feature_names, self.position_weights, strict=False)).get(feature, ())
+
+    @property
+    def id_policy(self) -> _IdPolicy:
+        return ID_POLICIES[self.ids]
 
     @property
     def row_bytes(self) -> int:

@@ -60,16 +60,16 @@ def make_plan(
 def _with_default(table: Table, sharding: Sharding) -> Table:
     if table.sharding != "auto":
         return table
-    cannot_be_cut = table.ids == "zch" and sharding == "row_wise"
+    cannot_be_cut = sharding == "row_wise" and not table.id_policy.can_be_cut
     return replace(table, sharding="table_wise" if cannot_be_cut else sharding)
 
 
 def _check_rows(table: Table) -> None:
     # A replica or a ZCH table is one piece. Any other can be several, even on one shard.
-    is_one_piece = table.sharding == "data_parallel" or table.ids == "zch"
+    is_one_piece = table.sharding == "data_parallel" or not table.id_policy.can_be_cut
     most = MAX_PIECE_ROWS if is_one_piece else MAX_TABLE_ROWS
     if table.num_embeddings > most:
-        kind = "ZCH ids" if table.ids == "zch" else f"sharding {table.sharding}"
+        kind = f"sharding {table.sharding}" if table.id_policy.can_be_cut else "ZCH ids"
         raise InvalidModel(
             f"table {table.name!r} has {table.num_embeddings} rows; "
             f"with {kind} a table can have {most}"

@@ -58,7 +58,7 @@ def _least_piece(table: Table) -> int:
 def _obstacle(tables: Sequence[Table], num_shards: int, memory: int) -> str:
     replicated, largest = _replicated_bytes(tables), max(tables, key=_least_piece)
     if stays_whole(largest) and held_bytes(largest) > memory:
-        kind = "ZCH" if largest.ids == "zch" else "table_wise"
+        kind = "table_wise" if largest.id_policy.can_be_cut else "ZCH"
         return f"; {kind} table {largest.name!r} takes {format_bytes(held_bytes(largest))} on one"
     if replicated:
         return f"; data_parallel tables take {format_bytes(replicated)} on each"
@@ -103,7 +103,7 @@ def _smaller_dtype(tables: Sequence[Table], num_shards: int, memory: int, fits: 
 
 def _row_wise(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str | None:
     """Which of the tables that may not be cut would have to be, taking the largest first."""
-    by_size = sorted((t for t in tables if t.ids != "zch"), key=lambda table: -table.nbytes)
+    by_size = sorted((t for t in tables if t.id_policy.can_be_cut), key=lambda table: -table.nbytes)
     uncut = [table.name for table in by_size if table.sharding in ("table_wise", "data_parallel")]
 
     def fits_with(count: int) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers
-from shardbag.model.id_policy import SKIPPED, rows_of
+from shardbag.model.id_policy import SKIPPED
 from shardbag.model.schema import Schema, Table
 from shardbag.request.batch import JaggedBatch
 
@@ -57,18 +57,16 @@ def _measured(table: Table, seen: dict[str, _Seen]) -> Table:
         return table
     rows = np.concatenate([_rows(table, name, seen[name]) for name in features])
     ids_per_bag = max(len(rows), 1) / sum(seen[name].samples for name in features)
-    # Only its shard knows a ZCH table's rows, and such a table is never cut.
-    traffic = () if table.ids == "zch" else _points(np.sort(rows), table.num_embeddings)
+    # Traffic only says where to cut.
+    traffic = _points(np.sort(rows), table.num_embeddings) if table.id_policy.can_be_cut else ()
     return replace(table, ids_per_bag=float(f"{ids_per_bag:.4g}"), traffic=traffic)
 
 
 def _rows(table: Table, feature: str, seen: _Seen) -> Integers:
     ids = np.concatenate(seen.ids, dtype=np.int64)
-    if table.ids == "zch":
-        return ids
-    if table.ids != "exact":
-        rows = rows_of(table.ids, ids, table.num_embeddings)
-        return rows.compress(rows != SKIPPED)
+    if (policy := table.id_policy).takes_any_id:
+        rows = policy.rows_of(ids, table.num_embeddings)
+        return rows.compress(rows != SKIPPED) if policy.drops_ids else rows
     if len(outside := ids[(ids < 0) | (ids >= table.num_embeddings)]):
         raise InvalidRequest(
             f"the sampled requests give feature {feature!r} the id {outside[0]}, which is outside "

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, Unavailable
-from shardbag.model.id_policy import SKIPPED, rows_of
+from shardbag.model.id_policy import SKIPPED
 from shardbag.model.plan import Piece
 from shardbag.request.json_lookup import check_finite
 from shardbag.request.pooled import Floats, Pooled
@@ -77,14 +77,14 @@ def _bags(
     request: Request, output: Selected, pieces: list[Piece], vectors: Floats
 ) -> list[list[dict[str, Any]]]:
     (batch,), table = request.parts[output.part]._take([output.key]), output.table
-    rows = rows_of(table.ids, batch.values, table.num_embeddings).tolist()
+    rows = table.id_policy.rows_of(batch.values, table.num_embeddings).tolist()
     kept_vectors, bags = iter(vectors.tolist()), []
     for start, stop in pairwise(batch.offsets.tolist()):
         steps, by_position = [], iter(output.position_weights)
         for at in range(start, stop):
             step: dict[str, Any] = dict.fromkeys(["id", "row", "shard", "weight", "vector"])
             step["id"] = int(batch.values[at])
-            if table.ids == "zch":  # Only its shard knows the row.
+            if table.id_policy.mapped_by == "shard":  # So the row is not known here.
                 step["shard"] = pieces[0].shard
             elif rows[at] != SKIPPED:
                 step["row"] = rows[at]

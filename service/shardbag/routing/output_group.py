@@ -101,7 +101,7 @@ class OutputGroup:
                     seen[piece.shard],
                     output.part,
                     output.table.is_weighted or bool(output.position_weights),
-                    output.table.ids == "zch",
+                    output.table.id_policy.mapped_by == "shard",
                     unfinished[i],
                     dims[i] if is_cut[i] else None,
                 )

@@ -41,7 +41,7 @@ def prepare(route: Route, request: Request) -> Prepared:
         batch, skipped = rewrite.apply(request.parts[rewrite.part])
         prepared.parts.append(batch)
         bounds.append(batch._key_bounds().tolist())
-        if rewrite.policy == "skip":
+        if rewrite.policy.drops_ids:
             prepared.skipped.extend(zip(rewrite.outputs, skipped.tolist(), strict=True))
     for output in route.sequences:
         source, key = prepared.parts[output.part], output.key
@@ -81,7 +81,7 @@ def _validate(route: Route, part: int, batch: JaggedBatch) -> list[int]:
 def _refuse_id(route: Route, part: int, batch: JaggedBatch, position: int) -> NoReturn:
     key, sample = _locate(batch, position)
     tables = [out.table for out in route.outputs if (out.part, out.key) == (part, key)]
-    table = min((t for t in tables if t.ids == "exact"), key=lambda table: table.num_embeddings)
+    table = min((t for t in tables if not t.id_policy.takes_any_id), key=lambda t: t.num_embeddings)
     raise InvalidRequest(
         f"feature {batch.keys[key]!r}: id {batch.values[position]} (sample {sample}) "
         f"is outside table {table.name!r}, which has {table.num_embeddings} rows"

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import offsets_of
-from shardbag.model.id_policy import SKIPPED, rows_of
-from shardbag.model.schema import IdPolicy
+from shardbag.model.id_policy import SKIPPED, IdPolicy
 from shardbag.request.batch import JaggedBatch
 from shardbag.routing.selection import Selected
 
@@ -29,8 +28,8 @@ class Rewrite:
         """The new part, and how many ids each of its keys lost by being skipped."""
         (batch,) = source._take(self._keys)
         given = counts = _ids_per_key(batch)
-        batch.values = rows_of(self.policy, batch.values, self._num_rows.repeat(counts))
-        if self.policy == "skip":
+        batch.values = self.policy.rows_of(batch.values, self._num_rows.repeat(counts))
+        if self.policy.drops_ids:
             batch = batch._keep(np.flatnonzero(batch.values != SKIPPED))
             counts = _ids_per_key(batch)
         if len(self._weights):
@@ -57,8 +56,8 @@ def plan_rewrites(
     """The rewrites that these outputs need, and where each output then finds its bags."""
     groups: dict[tuple[int, IdPolicy, bool], list[Selected]] = defaultdict(list)
     for output in outputs:
-        if output.table.ids not in ("exact", "zch") or output.position_weights:
-            groups[output.part, output.table.ids, bool(output.position_weights)].append(output)
+        if (policy := output.table.id_policy).mapped_by == "router" or output.position_weights:
+            groups[output.part, policy, bool(output.position_weights)].append(output)
     placed = {output.name: output for output in outputs}
     for part, group in enumerate(groups.values(), first_part):
         placed |= {out.name: out._replace(part=part, key=key) for key, out in enumerate(group)}

@@ -72,7 +72,7 @@ def _row_limits(outputs: list[Selected], signature: Signature) -> list[np.ndarra
     """For each part and key: the rows of the smallest table that takes its ids as they are."""
     limits = [np.full(len(keys), NO_LIMIT, np.uint64) for keys in signature.keys]
     for output in outputs:
-        if output.table.ids == "exact":
+        if not output.table.id_policy.takes_any_id:
             so_far = int(limits[output.part][output.key])
             limits[output.part][output.key] = min(so_far, output.table.num_embeddings)
     return limits

@@ -10,7 +10,7 @@ from shardbag.model.schema import Schema, Table
 
 
 def check_id_maps(schema: Schema, id_maps: Mapping[str, IdMap]) -> None:
-    mapped = {table.name: table for table in schema.tables if table.ids == "zch"}
+    mapped = {table.name: table for table in schema.tables if table.id_policy.has_id_map}
     for name in id_maps:
         if name not in mapped:
             raise InvalidModel(f"there is an id map for {name!r}, which is not a ZCH table")

@@ -90,7 +90,7 @@ def _pack_update(schema: Schema, tables: Mapping[str, tuple[Any, Any]]) -> Updat
         if (table := schema.by_name.get(name)) is None:
             known = ", ".join(map(repr, schema.by_name))
             raise InvalidModel(f"the model has no table {name!r}; it has {known:.400}")
-        if table.ids == "zch":
+        if not table.id_policy.takes_updates:
             raise InvalidModel(
                 f"table {name!r} is a ZCH table, whose rows mean nothing without their id map; "
                 "publish a full version instead"

@@ -41,6 +41,6 @@ def _facts(table: Table, features: tuple[str, ...]) -> dict[str, Any]:
         "embedding_dim": table.embedding_dim,
         "pooling": table.pooling,
         "is_weighted": table.is_weighted,
-        "ZCH": table.ids == "zch",
+        "ZCH": table.id_policy.has_id_map,
         "position weights per feature": list(map(len, position_weights(table, features))),
     }

@@ -13,6 +13,7 @@ from torch import nn
 
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
+from shardbag.model.id_policy import ID_POLICIES
 from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
@@ -25,7 +26,8 @@ from shardbag.torch.rows import Held, LocalRows, RowReader
 PerTable = str | Mapping[str, str] | None
 
 _KEPT_AS = {torch.float32: "fp32", torch.bfloat16: "fp32", torch.float16: "fp16"}
-_ID_POLICIES = ("exact", "skip", "modulo", "modulo_unsigned")
+# An id map comes from the model, so a policy that needs one cannot be chosen.
+_ID_CHOICES = [name for name, policy in ID_POLICIES.items() if not policy.has_id_map]
 
 
 def export(
@@ -119,11 +121,10 @@ def _schema(
     tables: Sequence[Table], held: Mapping[str, Held], dtype: PerTable, ids: PerTable
 ) -> Schema:
     dtypes = _by_table("dtype", dtype, [table.name for table in tables])
-    # A ZCH table's map is its policy.
-    policies = _by_table("ids", ids, [table.name for table in tables if table.ids != "zch"])
+    policies = _by_table("ids", ids, [t.name for t in tables if not t.id_policy.has_id_map])
     for policy in policies.values():
-        if policy not in _ID_POLICIES:
-            raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(_ID_POLICIES)}")
+        if policy not in _ID_CHOICES:
+            raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(_ID_CHOICES)}")
     chosen = []
     for table in tables:
         name, trained_as = table.name, held[table.name].dtype

@@ -101,7 +101,7 @@ def _as_served(table: Table) -> TableConfig:
         name=table.name,
         feature_names=list(table.feature_names),
         is_weighted=table.is_weighted,
-        ids="exact" if table.ids == "zch" else table.ids,
+        ids="exact" if table.id_policy.has_id_map else table.ids,
     )
 
 

@@ -35,7 +35,7 @@ def probe_bags(
     else:
         spans = sorted({(piece.start, piece.stop) for piece in pieces if piece.table == table.name})
         ids = np.concatenate([_ends_and_random(*span, count, random) for span in spans])
-    if table.ids != "exact":
+    if table.id_policy.takes_any_id:
         edges = [-1, table.num_embeddings, _INT64.min, _INT64.max]
         raw = random.integers(_INT64.min, _INT64.max, 16)
         ids = np.concatenate([ids, np.array(edges, np.int64), raw])

@@ -57,6 +57,7 @@ class Reference:
         return Expected(pool(exact, scale), pool(stored, scale), pool(slack, abs(scale)), lengths)
 
     def _rows(self, ids: Ids) -> Ids:
+        # Not `IdPolicy.rows_of`: the router uses that, so a fault in it would pass the check.
         if self._id_map:
             return self._id_map.rows_of(ids)
         if self._table.ids == "modulo":

@@ -47,7 +47,7 @@ def _notes(item: ImportedTable) -> Iterator[str]:
             "seems to be from an EmbeddingCollection, whose row per id is 'pooling: none'; "
             "here its rows are pooled"
         )
-    if table.ids == "zch":
+    if table.id_policy.has_id_map:
         yield (
             "maps raw ids by ZCH. No checkpoint records an input_hash_func: "
             "if the model has one, callers must apply it to the ids that they send"

@@ -83,7 +83,8 @@ class Remote(nn.Module):
         output_of = {(out.table.name, out.feature): out.name for out in model.schema.outputs}
         for own, name in zip(self.tables, names, strict=True):
             served = check_table(own, name, model.schema, where, is_plain=self.is_plain)
-            if self._needs_every_id and served.ids in ("skip", "zch"):
+            policy = served.id_policy
+            if self._needs_every_id and (policy.drops_ids or policy.mapped_by == "shard"):
                 raise InvalidModel(
                     f"table {name!r} has ids: {served.ids} in {where}, so its module cannot "
                     "pair each id with a row, as nn.Embedding and need_indices do"
