@@ -56,7 +56,7 @@ def per_shard(schema, plan, field):
 
 
 def placed(schema, plan, sharding):
-    return [t.name for t in schema.tables if plan.sharding(t) == sharding]
+    return [t.name for t in schema.tables if plan.tables[t.name].sharding == sharding]
 
 
 def assert_fits(schema, num_shards, memory, sharding="auto"):
@@ -74,7 +74,7 @@ def test_every_plan_covers_its_model_and_obeys_the_stated_sharding(sharding):
         plan = make_plan(schema, shards, sharding=sharding)
         plan.check(schema)
         for t in schema.tables:
-            rows = [piece.rows for piece in plan.by_table[t.name]]
+            rows = [piece.rows for piece in plan.tables[t.name].pieces]
             match sharding if t.sharding == "auto" else t.sharding:
                 case "table_wise":
                     assert rows == [t.num_embeddings]

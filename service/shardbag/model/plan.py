@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from shardbag.base.errors import InvalidModel
 from shardbag.model.schema import Schema, Sharding, Table
@@ -26,9 +27,23 @@ class Piece:
         return self.stop - self.start
 
 
+class TablePlan(NamedTuple):
+    """How a plan holds one table.
+
+    Its pieces are ranges of stored rows under every id policy, never ranges of raw ids.
+    """
+
+    sharding: Sharding
+    """What the plan does, so never `auto`. `Table.sharding` is only what the owner asked for."""
+    pieces: list[Piece]
+
+
 @dataclass(frozen=True)
 class Plan:
-    """A table is either whole on one or more shards, or cut into ranges that are each held once."""
+    """The pieces that each shard holds.
+
+    A table is either whole on one or more shards, or cut into ranges that are each held once.
+    """
 
     num_shards: int
     pieces: tuple[Piece, ...]
@@ -52,17 +67,12 @@ class Plan:
         return {piece: i for held in self.by_shard for i, piece in enumerate(held)}
 
     @cached_property
-    def by_table(self) -> dict[str, list[Piece]]:
+    def tables(self) -> dict[str, TablePlan]:
+        """How each table is held, by name. Plan files and messages carry only the pieces."""
         held: dict[str, list[Piece]] = {}
         for piece in self.pieces:
             held.setdefault(piece.table, []).append(piece)
-        return held
-
-    def sharding(self, table: Table) -> Sharding:
-        pieces = self.by_table[table.name]
-        if pieces[0].rows < table.num_embeddings:
-            return "row_wise"
-        return "table_wise" if len(pieces) == 1 else "data_parallel"
+        return {name: TablePlan(_sharding_of(pieces), pieces) for name, pieces in held.items()}
 
     def check(self, schema: Schema) -> None:
         """Refuse a plan that would lose a row of this schema, or count one twice."""
@@ -82,7 +92,14 @@ class Plan:
                     f"a piece holds 1 to {MAX_PIECE_ROWS}"
                 )
         for table in schema.tables:
-            _check_cover(table, self.by_table.get(table.name, []))
+            held = self.tables.get(table.name)
+            _check_cover(table, held.pieces if held else [])
+
+
+def _sharding_of(pieces: list[Piece]) -> Sharding:
+    if len({piece.start for piece in pieces}) > 1:
+        return "row_wise"
+    return "table_wise" if len(pieces) == 1 else "data_parallel"
 
 
 def _check_cover(table: Table, pieces: list[Piece]) -> None:

@@ -9,14 +9,13 @@ from shardbag.model.schema import Schema
 
 def describe_plan(schema: Schema, plan: Plan) -> dict[str, Any]:
     """The shares are estimates, for requests that have every key."""
-    sharding = {table.name: plan.sharding(table) for table in schema.tables}
     pieces: list[list[dict[str, Any]]] = [
         [
             {
                 "table": piece.table,
                 "start": piece.start,
                 "stop": piece.stop,
-                "sharding": sharding[piece.table],
+                "sharding": plan.tables[piece.table].sharding,
                 "bytes": piece.rows * held_row_bytes(schema.by_name[piece.table]),
             }
             for piece in held
@@ -46,9 +45,11 @@ def _expected_load(schema: Schema, plan: Plan) -> tuple[list[float], list[float]
     """Each shard's ids and work for one sample."""
     ids, work = [0.0] * plan.num_shards, [0.0] * plan.num_shards
     called: set[int] = set()
-    for table in sorted(schema.tables, key=lambda table: plan.sharding(table) == "data_parallel"):
-        pieces, copies = plan.by_table[table.name], 1
-        if plan.sharding(table) != "data_parallel":
+    for table in sorted(
+        schema.tables, key=lambda t: plan.tables[t.name].sharding == "data_parallel"
+    ):
+        (sharding, pieces), copies = plan.tables[table.name], 1
+        if sharding != "data_parallel":
             called.update(piece.shard for piece in pieces)
         elif at_hand := [piece for piece in pieces if piece.shard in called]:
             # As the router chooses: a shard that is called anyway, and has the least to do.

@@ -79,7 +79,7 @@ class OutputGroup:
         *self.columns, self.width = accumulate(dims, initial=0)
 
         # Only a finished value may be narrowed, so for fp16 the others get columns of their own.
-        is_cut = [plan.sharding(output.table) == "row_wise" for output in outputs]
+        is_cut = [output.table_plan.sharding == "row_wise" for output in outputs]
         is_mean = [output.table.pooling == "mean" for output in outputs]
         unfinished = [half and (cut or mean) for cut, mean in zip(is_cut, is_mean, strict=True)]
         sum_dims = [dim * late for dim, late in zip(dims, unfinished, strict=True)]

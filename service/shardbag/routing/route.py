@@ -27,15 +27,15 @@ class Route:
     def __init__(
         self, schema: Schema, plan: Plan, signature: Signature, live: frozenset[int], turn: int = 0
     ) -> None:
-        self.outputs = outputs = select_outputs(schema, signature)
+        self.outputs = outputs = select_outputs(schema, plan, signature)
         pooled = [output for output in outputs if output.table.pooling != "none"]
         self.keys = [output.name for output in pooled]
         self.dims = [output.table.embedding_dim for output in pooled]
         half = signature.options.dtype == "fp16"
         self.is_variable = signature.groups is not None
         self.value_bytes = 2 if half else 4
-        self.pieces = _choose_pieces(outputs, plan, live, turn)
-        self.takes_turns = all(plan.sharding(out.table) == "data_parallel" for out in outputs)
+        self.pieces = _choose_pieces(outputs, live, turn)
+        self.takes_turns = all(out.table_plan.sharding == "data_parallel" for out in outputs)
         self.row_limits = _row_limits(outputs, signature)
         self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
 
@@ -79,14 +79,14 @@ def _row_limits(outputs: list[Selected], signature: Signature) -> list[np.ndarra
 
 
 def _choose_pieces(
-    outputs: list[Selected], plan: Plan, live: frozenset[int], turn: int
+    outputs: list[Selected], live: frozenset[int], turn: int
 ) -> dict[str, list[Piece]]:
     """The pieces that answer each output: all of its table's, or one copy of a replicated table."""
     chosen = {}
     work: dict[int, float] = defaultdict(float)
-    for output in sorted(outputs, key=lambda out: plan.sharding(out.table) == "data_parallel"):
-        pieces = plan.by_table[output.table.name]
-        if plan.sharding(output.table) == "data_parallel":
+    for output in sorted(outputs, key=lambda out: out.table_plan.sharding == "data_parallel"):
+        sharding, pieces = output.table_plan
+        if sharding == "data_parallel":
             usable = [piece for piece in pieces if piece.shard in live] or pieces
             if called := [piece for piece in usable if piece.shard in work]:
                 pieces = [min(called, key=lambda piece: work[piece.shard])]

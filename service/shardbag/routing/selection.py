@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidRequest
+from shardbag.model.plan import Plan, TablePlan
 from shardbag.model.schema import Schema, Table, first_repeated
 from shardbag.request.request import Signature
 
@@ -15,6 +16,7 @@ class Selected(NamedTuple):
     name: str
     feature: str
     table: Table
+    table_plan: TablePlan
     part: int
     key: int
 
@@ -23,7 +25,7 @@ class Selected(NamedTuple):
         return self.table.position_weights_of(self.feature)
 
 
-def select_outputs(schema: Schema, signature: Signature) -> list[Selected]:
+def select_outputs(schema: Schema, plan: Plan, signature: Signature) -> list[Selected]:
     """The outputs of the request's keys, from the tables that it allows, in model order."""
     wanted = _wanted_tables(schema, signature.options.tables)
     if (twice := first_repeated(key for keys in signature.keys for key in keys)) is not None:
@@ -34,9 +36,9 @@ def select_outputs(schema: Schema, signature: Signature) -> list[Selected]:
             _check_key(schema, key, signature.weighted[part], wanted)
             places[key] = part, position
     outputs = [
-        Selected(output.name, output.feature, output.table, *places[output.feature])
-        for output in schema.outputs
-        if output.feature in places and output.table.name in wanted
+        Selected(o.name, o.feature, o.table, plan.tables[o.table.name], *places[o.feature])
+        for o in schema.outputs
+        if o.feature in places and o.table.name in wanted
     ]
     return list(map(_as_sequence, outputs)) if signature.options.unpooled else outputs
 

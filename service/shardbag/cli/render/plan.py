@@ -21,10 +21,9 @@ def print_plan(schema: Schema, plan: Plan) -> None:
     """One row a shard. Tables that every shard holds are named once, below."""
     report = describe_plan(schema, plan)
     everywhere = {
-        table.name: table
-        for table in schema.tables
-        if plan.sharding(table) == "data_parallel"
-        and len(plan.by_table[table.name]) == plan.num_shards
+        name: schema.by_name[name]
+        for name, (sharding, pieces) in plan.tables.items()
+        if sharding == "data_parallel" and len(pieces) == plan.num_shards
     }
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("Shard", "Bytes", "Lookups", "Work"):
