@@ -9,7 +9,7 @@ from shardbag.base.errors import Error, InvalidRequest
 from shardbag.messages.lookups import FLOAT32, INT32, INT64
 from shardbag.model.model import Model
 from shardbag.routing.bags import Bags
-from shardbag.routing.merge import Block, block_layout
+from shardbag.routing.merge import ReplyBlock, block_layout
 from shardbag.routing.split import Work
 from shardbag.transport.frames import array_from
 from shardbag.v1 import shards_pb2 as pb
@@ -56,8 +56,8 @@ def decode_bags(message: pb.Bags) -> Bags:
     )
 
 
-def decode_blocks(work: Sequence[Work], data: memoryview) -> list[Block]:
-    """Each piece of work with a view of its block in a shard's reply."""
+def decode_blocks(work: Sequence[Work], data: memoryview) -> list[ReplyBlock]:
+    """Each kernel call with a view of its block in a shard's reply."""
     blocks, offset = [], 0
     for item in work:
         rows, columns, dtype = block_layout(item)
@@ -66,7 +66,6 @@ def decode_blocks(work: Sequence[Work], data: memoryview) -> list[Block]:
             blocks.append((item, np.ndarray((rows, columns), dtype, data, offset)))
         offset = end
     if offset != len(data):
-        raise Error(
-            f"shard {work[0].kernel_call.shard} sent {len(data)} bytes in place of {offset}"
-        )
+        shard = work[0].kernel_call.shard
+        raise Error(f"shard {shard} sent {len(data)} bytes in place of {offset}")
     return blocks

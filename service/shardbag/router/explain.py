@@ -12,7 +12,7 @@ from shardbag.request.json_lookup import check_finite
 from shardbag.request.pooled import Floats, Pooled
 from shardbag.request.request import Request
 from shardbag.router.router import Router
-from shardbag.routing.selection import Selected
+from shardbag.routing.selection import SelectedOutput
 from shardbag.transport.admission import Reservation
 
 MAX_BAGS_AND_IDS = 2048
@@ -74,7 +74,7 @@ async def _look_up(router: Router, request: Request, context: CallContext) -> Po
 
 
 def _bags(
-    request: Request, output: Selected, pieces: list[Piece], vectors: Floats
+    request: Request, output: SelectedOutput, pieces: list[Piece], vectors: Floats
 ) -> list[list[dict[str, Any]]]:
     (batch,), table = request.parts[output.part]._take([output.key]), output.table
     rows = table.id_policy.rows_of(batch.values, table.num_embeddings).tolist()

@@ -1,4 +1,4 @@
-"""The unit of work for a shard: one kernel call."""
+"""The ids that a shard is sent for one kernel call."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from shardbag.base.jagged import Integers
 
 
 class Bags(NamedTuple):
-    """The same number of bags for each of some pieces of one shard, piece-major.
+    """The input of one kernel call: equally many bags for each piece, piece after piece.
 
     With pieces (4, 0), lengths [2, 0, 1, 1] and ids [7, 8, 1, 1], the batch size is 2. Sample 0
     sums rows 7 and 8 of piece 4, and takes row 1 of piece 0. Rows count from the piece's start.
@@ -23,9 +23,9 @@ class Bags(NamedTuple):
     half: bool = False
     """Narrow the sums to fp16. One that does not fit becomes infinite."""
     sparse: bool = False
-    """Reply with the bags that have an id only, sample-major. The pieces share a dim."""
+    """Leave empty bags out of the reply, and list the rest by sample. The pieces share a dim."""
     is_raw: bool = False
-    """The ids are int64 and not yet rows: the pieces are ZCH tables, which the shard maps."""
+    """The ids are int64 and not yet rows: the shard maps them, as it does for ZCH tables."""
 
     @property
     def batch_size(self) -> int:

@@ -12,22 +12,24 @@ from shardbag.routing.prepare import Prepared
 from shardbag.routing.route import Route
 from shardbag.routing.split import Work
 
-Block = tuple[Work, Floats]
+ReplyBlock = tuple[Work, Floats]
+"""A kernel call, and the matrix with which its shard answered."""
+Block = ReplyBlock  # The name that fanout/fanout.py imports.
 
 
 def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
     """The rows, columns and dtype of the block with which a shard answers this work."""
-    kernel_call, bags = work
-    if kernel_call.partial_dim is not None:
-        return int(np.count_nonzero(bags.lengths)), kernel_call.partial_dim, np.dtype("<f4")
-    return bags.batch_size, kernel_call.width, np.dtype("<f2" if kernel_call.half else "<f4")
+    call, bags = work
+    if call.cut_dim is not None:
+        return int(np.count_nonzero(bags.lengths)), call.cut_dim, np.dtype("<f4")
+    return bags.batch_size, call.width, np.dtype("<f2" if call.half else "<f4")
 
 
 def merge(
-    route: Route, request: Prepared, blocks: Sequence[Block], version: int, missing: list[str]
+    route: Route, request: Prepared, blocks: Sequence[ReplyBlock], version: int, missing: list[str]
 ) -> Pooled:
-    """The outputs named in `missing` are all zeros."""
-    by_group: list[list[Block]] = [[] for _ in route.groups]
+    """Fill one matrix for each output group. The outputs named in `missing` are all zeros."""
+    by_group: list[list[ReplyBlock]] = [[] for _ in route.groups]
     for block in blocks:
         by_group[block[0].kernel_call.group].append(block)
     filled = [_fill(*each, request, missing) for each in zip(route.groups, by_group, strict=True)]
@@ -51,29 +53,34 @@ def merge(
     return pooled
 
 
-def _fill(group: OutputGroup, blocks: list[Block], request: Prepared, missing: list[str]) -> Floats:
-    """Place whole sums, add partial ones in shard order, then divide each MEAN once."""
+def _fill(
+    group: OutputGroup, blocks: list[ReplyBlock], request: Prepared, missing: list[str]
+) -> Floats:
+    """One group's matrix.
+
+    Sums from whole tables are copied into place. Those from cut tables are added up, in shard
+    order so that rounding is repeatable. Only then is each MEAN divided, and fp32 narrowed.
+    """
     size = request.parts[group.outputs[0].part].batch_size if group.outputs else request.batch_size
-    placed = sum(
-        [work.kernel_call.width for work, _ in blocks if work.kernel_call.partial_dim is None]
-    )
+    placed = sum([work.kernel_call.width for work, _ in blocks if work.kernel_call.cut_dim is None])
+    # A call with no ids was not made, so its columns need zeros, as do those that are added to.
     allocate = np.empty if placed == group.width else np.zeros
     values: Floats = allocate((size, group.width), np.float16 if group.half else np.float32)
     sums = allocate((size, group.sums_width), np.float32) if group.sums_width else values
 
     added: set[str] = set()
     for work, block in blocks:
-        kernel_call = work.kernel_call
-        if kernel_call.partial_dim is None:
-            _place(sums if kernel_call.unfinished else values, kernel_call, block)
+        call = work.kernel_call
+        if call.cut_dim is None:
+            _copy_whole_sums(sums if call.narrows_later else values, call, block)
         else:
-            _add_partial(sums, work, block, is_first=added.isdisjoint(kernel_call.outputs))
-            added.update(kernel_call.outputs)
+            _add_partial_sums(sums, work, block, is_first=added.isdisjoint(call.outputs))
+            added.update(call.outputs)
 
     for output, columns in group.means:
         lengths = request.parts[output.part]._lengths_of(output.key)
         sums[:, columns] /= np.maximum(lengths, 1).astype(np.float32)[:, None]
-    for copy in group.narrowing:
+    for copy in group.narrowing_copies:
         with np.errstate(over="ignore"):
             values[:, copy.target] = sums[:, copy.source]
     for output, start in zip(group.outputs, group.columns, strict=True) if missing else ():
@@ -90,19 +97,19 @@ def outputs_touched(work: Work) -> list[str]:
     return [work.kernel_call.outputs[position] for position in np.flatnonzero(has_ids)]
 
 
-def _place(target: Floats, kernel_call: KernelCall, block: Floats) -> None:
-    if (dim := kernel_call.scatter_dim) is None:
-        for copy in kernel_call.copies:
+def _copy_whole_sums(target: Floats, call: KernelCall, block: Floats) -> None:
+    """Copy the sums of whole tables to their columns."""
+    if (dim := call.scatter_dim) is None:
+        for copy in call.copies:
             target[:, copy.target] = block[:, copy.source]
         return
     # Item [i, j] of this view is the `dim` values from column j of row i, as one opaque item.
     vector, shape = f"V{dim * block.itemsize}", (len(target), target.shape[1] - dim + 1)
-    np.ndarray(shape, vector, target, strides=target.strides)[:, kernel_call.columns] = block.view(
-        vector
-    )
+    np.ndarray(shape, vector, target, strides=target.strides)[:, call.columns] = block.view(vector)
 
 
-def _add_partial(sums: Floats, work: Work, block: Floats, is_first: bool) -> None:
+def _add_partial_sums(sums: Floats, work: Work, block: Floats, is_first: bool) -> None:
+    """Add the sums from pieces of cut tables. The block has a row for each bag that has an id."""
     samples, pieces = work.bags.lengths.reshape(len(work.bags.pieces), -1).T.nonzero()
     starts = samples * sums.shape[1] + work.kernel_call.columns.take(pieces)
     # Row i of this view is the `dim` floats from flat position i, so any mix of dims is indexable.

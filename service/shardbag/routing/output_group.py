@@ -8,68 +8,87 @@ from typing import NamedTuple
 import numpy as np
 
 from shardbag.model.plan import Piece, Plan
-from shardbag.routing.selection import Selected
+from shardbag.routing.selection import SelectedOutput
 
 
-class Copy(NamedTuple):
-    """Adjacent columns that move together."""
+class ColumnCopy(NamedTuple):
+    """A run of adjacent columns, copied from one matrix to another in one assignment."""
 
     target: slice
     source: slice
 
 
-class _Kind(NamedTuple):
+class _CallKey(NamedTuple):
     """What lookups must share to be one kernel call."""
 
     shard: int
-    # Two pieces of one table never share a call, so a reply adds to each bag at most once.
+    # Which of its table's pieces on this shard. Two never share a call, so that a reply adds to
+    # each bag at most once.
     nth_piece: int
     part: int
     weighted: bool
     is_raw: bool
-    unfinished: bool
-    partial_dim: int | None
+    narrows_later: bool
+    cut_dim: int | None
 
 
-class _Lookup(NamedTuple):
-    output: Selected
+class _PieceLookup(NamedTuple):
+    """One output, looked up in one piece."""
+
+    output: SelectedOutput
     piece: Piece
     position: int
+    """Of the piece among its shard's, which is how a request names it."""
     column: int
+    """Where its sums start in the group's matrix."""
 
 
 class KernelCall:
-    """One kernel call on one shard: some keys of one part, each looked up in one piece."""
+    """Lookups that one shard does at once: some keys of one part, each in one piece.
 
-    def __init__(self, group: int, kind: _Kind, lookups: list[_Lookup], half: bool) -> None:
-        self.group, self.shard, self.part = group, kind.shard, kind.part
-        self.weighted, self.is_raw = kind.weighted, kind.is_raw
-        self.unfinished = kind.unfinished
-        """Its reply goes to the fp32 sums that are narrowed to fp16 last."""
-        self.half = half and not kind.unfinished
-        self.partial_dim = kind.partial_dim
-        """For pieces that hold part of their table: the dim that they share."""
+    It tells `split` which ids to send, and `merge` where the reply goes, and holds no ids itself.
+    `outputs`, `pieces`, `keys`, `first_rows`, `num_rows` and `columns` have an entry for each
+    lookup, in the order of the reply.
+    """
+
+    def __init__(
+        self, group: int, call_key: _CallKey, lookups: list[_PieceLookup], half: bool
+    ) -> None:
+        self.group, self.shard, self.part = group, call_key.shard, call_key.part
+        self.weighted, self.is_raw = call_key.weighted, call_key.is_raw
+        self.narrows_later = call_key.narrows_later
+        """The answer is fp16, but this reply is fp32, since it has yet to be added or divided."""
+        self.half = half and not call_key.narrows_later
+        self.cut_dim = call_key.cut_dim
+        """If the pieces are of cut tables, the dim that they share. None for whole tables."""
         self.outputs = [lookup.output.name for lookup in lookups]
         self.pieces = tuple(lookup.position for lookup in lookups)
         self.keys = np.array([lookup.output.key for lookup in lookups])
-        self.segments = [copy.target for copy in _copies((key, 1) for key in self.keys.tolist())]
+        self.key_runs = [run.target for run in _join_spans((key, 1) for key in self.keys.tolist())]
+        """`keys` as runs of neighbours. The ids of a run are one slice of the part."""
         self.first_rows = np.array([lookup.piece.start for lookup in lookups])
         self.num_rows = np.array([lookup.piece.rows for lookup in lookups], np.uint32)
         self.columns = np.array([lookup.column for lookup in lookups])
         dims = [lookup.output.table.embedding_dim for lookup in lookups]
         self.width = sum(dims)
-        self.copies = _copies(zip(self.columns.tolist(), dims, strict=True))
+        self.copies = _join_spans(zip(self.columns.tolist(), dims, strict=True))
+        """From the reply's columns to the group's."""
         self.scatter_dim = dims[0] if len(self.copies) > 2 and len(set(dims)) == 1 else None
-        """Set where one indexed assignment can do the work of many copies."""
+        """The dim of every lookup, if one indexed assignment can replace many `copies`."""
 
 
 class OutputGroup:
-    """Outputs with the same number of bags, side by side."""
+    """Outputs with the same number of bags, side by side in one matrix, and the calls that fill it.
+
+    Output `i` starts at column `columns[i]`. An fp16 value is rounded only once, so the outputs
+    that `merge` must add up or divide are first kept in an fp32 matrix, `sums_width` wide, from
+    which `narrowing_copies` moves them. In an fp32 group that width is 0.
+    """
 
     def __init__(
         self,
         index: int,
-        outputs: list[Selected],
+        outputs: list[SelectedOutput],
         plan: Plan,
         pieces: Mapping[str, list[Piece]],
         half: bool,
@@ -78,47 +97,48 @@ class OutputGroup:
         dims = [output.table.embedding_dim for output in outputs]
         *self.columns, self.width = accumulate(dims, initial=0)
 
-        # Only a finished value may be narrowed, so for fp16 the others get columns of their own.
         is_cut = [output.table_plan.sharding == "row_wise" for output in outputs]
         is_mean = [output.table.pooling == "mean" for output in outputs]
-        unfinished = [half and (cut or mean) for cut, mean in zip(is_cut, is_mean, strict=True)]
-        sum_dims = [dim * late for dim, late in zip(dims, unfinished, strict=True)]
+        narrows_later = [half and (cut or mean) for cut, mean in zip(is_cut, is_mean, strict=True)]
+        sum_dims = [dim * late for dim, late in zip(dims, narrows_later, strict=True)]
         *sum_columns, self.sums_width = accumulate(sum_dims, initial=0)
-        self.narrowing = _copies(
-            span for span in zip(self.columns, sum_dims, strict=True) if span[1]
-        )
+        spans = zip(self.columns, sum_dims, strict=True)
+        self.narrowing_copies = _join_spans((column, dim) for column, dim in spans if dim)
 
-        self.means: list[tuple[Selected, slice]] = []
-        calls: dict[_Kind, list[_Lookup]] = defaultdict(list)
+        self.means: list[tuple[SelectedOutput, slice]] = []
+        calls: dict[_CallKey, list[_PieceLookup]] = defaultdict(list)
         for i, output in enumerate(outputs):
-            column = sum_columns[i] if unfinished[i] else self.columns[i]
+            column = sum_columns[i] if narrows_later[i] else self.columns[i]
             if is_mean[i]:
                 self.means.append((output, slice(column, column + dims[i])))
             seen = Counter[int]()
             for piece in pieces[output.name]:
-                kind = _Kind(
+                call_key = _CallKey(
                     piece.shard,
                     seen[piece.shard],
                     output.part,
                     output.table.is_weighted or bool(output.position_weights),
                     output.table.id_policy.mapped_by == "shard",
-                    unfinished[i],
+                    narrows_later[i],
                     dims[i] if is_cut[i] else None,
                 )
-                calls[kind].append(_Lookup(output, piece, plan.positions[piece], column))
+                calls[call_key].append(_PieceLookup(output, piece, plan.positions[piece], column))
                 seen[piece.shard] += 1
-        in_order = sorted(calls, key=lambda kind: (kind.shard, kind.nth_piece))
-        self.kernel_calls = [KernelCall(index, kind, calls[kind], half) for kind in in_order]
+        in_order = sorted(calls, key=lambda key: (key.shard, key.nth_piece))
+        self.kernel_calls = [KernelCall(index, key, calls[key], half) for key in in_order]
 
 
-def _copies(spans: Iterable[tuple[int, int]]) -> list[Copy]:
-    """Join (start, width) spans that follow each other. Their sources lie side by side."""
-    copies: list[Copy] = []
+def _join_spans(spans: Iterable[tuple[int, int]]) -> list[ColumnCopy]:
+    """The fewest copies that take consecutive source columns to these (start, width) targets.
+
+    The spans (0, 4), (4, 4) and (16, 2) give source 0:8 to target 0:8, and 8:10 to 16:18.
+    """
+    copies: list[ColumnCopy] = []
     source = 0
     for start, width in spans:
         first_target, first_source = start, source
         if copies and copies[-1].target.stop == start:
             first_target, first_source = (span.start for span in copies.pop())
         source += width
-        copies.append(Copy(slice(first_target, start + width), slice(first_source, source)))
+        copies.append(ColumnCopy(slice(first_target, start + width), slice(first_source, source)))
     return copies

@@ -1,4 +1,4 @@
-"""Check a request's ids and weights, and make the parts that its route looks up."""
+"""Check a request's ids and weights, and put its bags in the form that shards are sent."""
 
 from typing import NamedTuple, NoReturn
 
@@ -9,7 +9,7 @@ from shardbag.base.jagged import Integers, first_outside
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.request import Request
 from shardbag.routing.route import Route
-from shardbag.routing.selection import Selected
+from shardbag.routing.selection import SelectedOutput
 
 # Finding repeats costs about as much, for each id, as moving a row of this dim from a shard.
 _MIN_DIM_TO_DEDUPLICATE = 16
@@ -17,8 +17,8 @@ _MIN_IDS_TO_DEDUPLICATE = 64
 _MAX_DISTINCT_SHARE = 0.8
 
 
-class Unrolled(NamedTuple):
-    """How a sequence output's rows are put together again."""
+class SequenceLayout(NamedTuple):
+    """What `merge` needs to give a sequence's rows back in the caller's order and bags."""
 
     lengths: Integers
     inverse: Integers | None
@@ -26,15 +26,22 @@ class Unrolled(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    """A request that is ready to split: each id is a row of its table, or is for a shard to map.
+
+    `parts` has the request's own parts, then those that were made for it, as `Route` numbers them.
+    """
+
     batch_size: int
     parts: list[JaggedBatch]
     bounds: list[list[int]]
     """For each part: where each key's ids start, and where the last end."""
-    sequences: list[Unrolled]
-    skipped: list[tuple[Selected, int]]
+    sequences: list[SequenceLayout]
+    skipped: list[tuple[SelectedOutput, int]]
+    """How many ids were dropped, for each output whose table drops ids."""
 
 
 def prepare(route: Route, request: Request) -> Prepared:
+    """Refuse bad ids and weights, apply the rewrites, and give each id of a sequence a bag."""
     bounds = [_validate(route, part, batch) for part, batch in enumerate(request.parts)]
     prepared = Prepared(request.batch_size, request.parts[:], bounds, [], [])
     for rewrite in route.rewrites:
@@ -50,11 +57,12 @@ def prepare(route: Route, request: Request) -> Prepared:
         ones = np.ones(len(ids), np.int32)
         prepared.parts.append(JaggedBatch._unchecked((output.feature,), ids, ones, None, len(ids)))
         bounds.append([0, len(ids)])
-        prepared.sequences.append(Unrolled(source._lengths_of(key).astype(np.int32), inverse))
+        prepared.sequences.append(SequenceLayout(source._lengths_of(key).astype(np.int32), inverse))
     return prepared
 
 
 def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:
+    """The ids to look up, and `SequenceLayout.inverse` if enough repeat to make it pay."""
     if len(ids) >= _MIN_IDS_TO_DEDUPLICATE and dim >= _MIN_DIM_TO_DEDUPLICATE:
         in_order = np.sort(ids)  # Several times as quick as finding the inverse too.
         if np.count_nonzero(in_order[1:] != in_order[:-1]) < _MAX_DISTINCT_SHARE * len(ids):
@@ -63,6 +71,7 @@ def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:
 
 
 def _validate(route: Route, part: int, batch: JaggedBatch) -> list[int]:
+    """Check one part, and return its entry of `Prepared.bounds`."""
     batch._check()  # The arrays are the caller's, who may have reused them.
     bounds = batch._key_bounds()
     if (position := first_outside(batch.values, bounds, route.row_limits[part])) is not None:

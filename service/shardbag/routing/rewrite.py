@@ -9,19 +9,23 @@ from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import offsets_of
 from shardbag.model.id_policy import SKIPPED, IdPolicy
 from shardbag.request.batch import JaggedBatch
-from shardbag.routing.selection import Selected
+from shardbag.routing.selection import SelectedOutput
 
 
 class Rewrite:
-    """Makes a new part, with one key for each of some outputs, out of a part of the request."""
+    """Maps raw ids to rows, and adds position weights, for outputs that share a part and a policy.
 
-    def __init__(self, policy: IdPolicy, outputs: list[Selected]) -> None:
+    The result is a new part with a key for each output. The request's own part stays as it is,
+    since another table may read the same feature under another policy.
+    """
+
+    def __init__(self, policy: IdPolicy, outputs: list[SelectedOutput]) -> None:
         self.part, self.policy, self.outputs = outputs[0].part, policy, outputs
         self._keys = [output.key for output in outputs]
         self._num_rows = np.array([output.table.num_embeddings for output in outputs])
         weights = [output.position_weights for output in outputs]
-        self._longest = np.array(list(map(len, weights)))
-        self._first_weights = offsets_of(self._longest)[:-1]
+        self._max_lengths = np.array(list(map(len, weights)))
+        self._first_weights = offsets_of(self._max_lengths)[:-1]
         self._weights = np.concatenate(weights).astype(np.float32)
 
     def apply(self, source: JaggedBatch) -> tuple[JaggedBatch, NDArray[np.int64]]:
@@ -37,8 +41,9 @@ class Rewrite:
         return batch, given - counts
 
     def _position_weights(self, batch: JaggedBatch) -> NDArray[np.float32]:
+        """For each id, the weight of its position in its bag."""
         size, lengths = batch.batch_size, batch.lengths
-        for bag in np.flatnonzero(lengths > self._longest.repeat(size))[:1].tolist():
+        for bag in np.flatnonzero(lengths > self._max_lengths.repeat(size))[:1].tolist():
             output = self.outputs[bag // size]
             raise InvalidRequest(
                 f"feature {output.feature!r}: sample {bag % size} has {lengths[bag]} ids, but "
@@ -51,10 +56,10 @@ class Rewrite:
 
 
 def plan_rewrites(
-    outputs: list[Selected], first_part: int
-) -> tuple[list[Rewrite], dict[str, Selected]]:
-    """The rewrites that these outputs need, and where each output then finds its bags."""
-    groups: dict[tuple[int, IdPolicy, bool], list[Selected]] = defaultdict(list)
+    outputs: list[SelectedOutput], first_part: int
+) -> tuple[list[Rewrite], dict[str, SelectedOutput]]:
+    """The rewrites that these outputs need, and each output with its part and key after them."""
+    groups: dict[tuple[int, IdPolicy, bool], list[SelectedOutput]] = defaultdict(list)
     for output in outputs:
         if (policy := output.table.id_policy).mapped_by == "router" or output.position_weights:
             groups[output.part, policy, bool(output.position_weights)].append(output)

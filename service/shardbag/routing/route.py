@@ -1,4 +1,4 @@
-"""A plan compiled for one signature: what goes to which shard, and where its reply lands."""
+"""For requests with the same keys and options: what goes to which shard, and where replies land."""
 
 from collections import defaultdict
 
@@ -11,17 +11,17 @@ from shardbag.model.schema import Schema
 from shardbag.request.request import Request, Signature
 from shardbag.routing.output_group import OutputGroup
 from shardbag.routing.rewrite import plan_rewrites
-from shardbag.routing.selection import Selected, select_outputs
+from shardbag.routing.selection import SelectedOutput, select_outputs
 
 
 class Route:
-    """Everything about a lookup that does not depend on its ids.
+    """Everything about a lookup that does not depend on its ids, so that it can be reused.
 
-    `live` lists the shards that can be called. `turn` picks among them when only replicated
-    tables are asked for, so that such requests are spread out.
+    `live` lists the shards that can be called. If only replicated tables are asked for, any of
+    them could answer: then `takes_turns` is true, and `turn` picks one, to spread such requests.
 
-    Outputs find their bags in a list of parts: the request's own, then one for each rewrite,
-    then one for each sequence output, whose ids become bags of one.
+    Outputs find their bags in a list of parts, which `prepare` makes: the request's own, then one
+    for each rewrite, then one for each sequence output, in which each id is a bag by itself.
     """
 
     def __init__(
@@ -39,19 +39,20 @@ class Route:
         self.row_limits = _row_limits(outputs, signature)
         self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
 
-        # Pooled outputs of one batch size share a group. Without variable batches, that is all.
+        # Pooled outputs of one batch size share a group. Only a variable batch has several.
         group_of_part = signature.groups or (0,) * len(signature.keys)
-        members: list[list[Selected]] = [[] for _ in range(max(group_of_part, default=0) + 1)]
+        members: list[list[SelectedOutput]] = [[] for _ in range(max(group_of_part, default=0) + 1)]
         for output in pooled:
             members[group_of_part[output.part]].append(rewritten[output.name])
+        # A sequence has a row for each id, so it is a group by itself.
         self.sequences = [rewritten[out.name] for out in outputs if out.table.pooling == "none"]
         for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
             members.append([output._replace(part=part, key=0)])
         self.groups = [
             OutputGroup(n, each, plan, self.pieces, half) for n, each in enumerate(members)
         ]
-        kernel_calls = [kernel_call for group in self.groups for kernel_call in group.kernel_calls]
-        self.kernel_calls = sorted(kernel_calls, key=lambda kernel_call: kernel_call.shard)
+        calls = [call for group in self.groups for call in group.kernel_calls]
+        self.kernel_calls = sorted(calls, key=lambda call: call.shard)
 
         self._sample_bytes = sum(self.dims) * self.value_bytes
         self._row_bytes = [
@@ -68,8 +69,8 @@ class Route:
         return total
 
 
-def _row_limits(outputs: list[Selected], signature: Signature) -> list[np.ndarray]:
-    """For each part and key: the rows of the smallest table that takes its ids as they are."""
+def _row_limits(outputs: list[SelectedOutput], signature: Signature) -> list[np.ndarray]:
+    """For each part and key: the first invalid id, set by the smallest table that needs rows."""
     limits = [np.full(len(keys), NO_LIMIT, np.uint64) for keys in signature.keys]
     for output in outputs:
         if not output.table.id_policy.takes_any_id:
@@ -79,11 +80,12 @@ def _row_limits(outputs: list[Selected], signature: Signature) -> list[np.ndarra
 
 
 def _choose_pieces(
-    outputs: list[Selected], live: frozenset[int], turn: int
+    outputs: list[SelectedOutput], live: frozenset[int], turn: int
 ) -> dict[str, list[Piece]]:
     """The pieces that answer each output: all of its table's, or one copy of a replicated table."""
     chosen = {}
     work: dict[int, float] = defaultdict(float)
+    # Replicated tables go last, to join the least busy of the shards that are called anyway.
     for output in sorted(outputs, key=lambda out: out.table_plan.sharding == "data_parallel"):
         sharding, pieces = output.table_plan
         if sharding == "data_parallel":

@@ -10,8 +10,8 @@ from shardbag.model.schema import Schema, Table, first_repeated
 from shardbag.request.request import Signature
 
 
-class Selected(NamedTuple):
-    """One output, and where in the request its bags are."""
+class SelectedOutput(NamedTuple):
+    """An output that a request asks for. Its bags are those of key `key` in part `part`."""
 
     name: str
     feature: str
@@ -25,7 +25,7 @@ class Selected(NamedTuple):
         return self.table.position_weights_of(self.feature)
 
 
-def select_outputs(schema: Schema, plan: Plan, signature: Signature) -> list[Selected]:
+def select_outputs(schema: Schema, plan: Plan, signature: Signature) -> list[SelectedOutput]:
     """The outputs of the request's keys, from the tables that it allows, in model order."""
     wanted = _wanted_tables(schema, signature.options.tables)
     if (twice := first_repeated(key for keys in signature.keys for key in keys)) is not None:
@@ -36,14 +36,14 @@ def select_outputs(schema: Schema, plan: Plan, signature: Signature) -> list[Sel
             _check_key(schema, key, signature.weighted[part], wanted)
             places[key] = part, position
     outputs = [
-        Selected(o.name, o.feature, o.table, plan.tables[o.table.name], *places[o.feature])
+        SelectedOutput(o.name, o.feature, o.table, plan.tables[o.table.name], *places[o.feature])
         for o in schema.outputs
         if o.feature in places and o.table.name in wanted
     ]
     return list(map(_as_sequence, outputs)) if signature.options.unpooled else outputs
 
 
-def _as_sequence(output: Selected) -> Selected:
+def _as_sequence(output: SelectedOutput) -> SelectedOutput:
     table = replace(output.table, pooling="none", is_weighted=False, position_weights=())
     return output._replace(table=table)
 
