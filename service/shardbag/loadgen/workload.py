@@ -39,8 +39,9 @@ class Arrays(NamedTuple):
     weights: NDArray[np.float32] | None
 
 
-Request = tuple[Arrays, ...]
+RequestArrays = tuple[Arrays, ...]
 """The unweighted features, then the weighted ones. A kind that the model lacks is left out."""
+Request = RequestArrays  # The name that run.py and trace.py import.
 
 
 def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature]:
@@ -81,7 +82,7 @@ def by_weighting(features: Sequence[Feature]) -> list[list[int]]:
 
 def synthesize(
     features: Sequence[Feature], batch_size: int, alpha: float = 1.0, seed: int = 0
-) -> list[Request]:
+) -> list[RequestArrays]:
     """A pool of requests. The same arguments always give the same pool."""
     if not features:
         raise InvalidRequest("the model has no tables, so there is nothing to look up")

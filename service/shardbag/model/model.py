@@ -11,6 +11,8 @@ UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_
 
 @dataclass(frozen=True)
 class Model:
+    """One version of a model: its tables and where their rows are, without the rows themselves."""
+
     id: str
     name: str
     version: int

@@ -7,22 +7,22 @@ from itertools import accumulate, pairwise
 from shardbag.model.cost import ALL_LOOKUPS, lookups_before
 from shardbag.model.schema import Table
 
-Part = list[range]
-"""The rows of one table that go to one shard."""
+RowRanges = list[range]
+"""One part of a cut table: the rows that go to one shard."""
 
 # A second range costs its shard a second kernel call, so this much imbalance is let stand.
 TOLERANCE_PERCENT = 2
 
 
-def rows_in(part: Part) -> int:
+def rows_in(part: RowRanges) -> int:
     return sum(map(len, part))
 
 
-def cut_in_order(sizes: Sequence[int]) -> list[Part]:
+def cut_in_order(sizes: Sequence[int]) -> list[RowRanges]:
     return [[range(*ends)] for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def cut_by_traffic(table: Table, count: int) -> list[Part]:
+def cut_by_traffic(table: Table, count: int) -> list[RowRanges]:
     """One range a part, with equal lookups as far as single rows allow, and unequal bytes."""
     cuts = [0]
     for left in range(count, 1, -1):
@@ -38,7 +38,7 @@ def cut_by_traffic(table: Table, count: int) -> list[Part]:
     return [[range(*ends)] for ends in pairwise([*cuts, table.num_embeddings])]
 
 
-def cut_by_both(table: Table, sizes: Sequence[int]) -> list[Part]:
+def cut_by_both(table: Table, sizes: Sequence[int]) -> list[RowRanges]:
     """Parts with exactly these numbers of rows, and lookups in proportion.
 
     Each gets some hot rows and some cold ones. Two halves of 100 rows whose first 20 take all the
@@ -49,7 +49,7 @@ def cut_by_both(table: Table, sizes: Sequence[int]) -> list[Part]:
     return _divide(table, [range(table.num_embeddings)], sizes)
 
 
-def _divide(table: Table, part: Part, sizes: Sequence[int]) -> list[Part]:
+def _divide(table: Table, part: RowRanges, sizes: Sequence[int]) -> list[RowRanges]:
     """Lay the rows in a ring, and slide a window of half the parts' rows to its share of lookups.
 
     On average over its positions the window has that share, so it does between its extremes.
@@ -75,7 +75,7 @@ def _divide(table: Table, part: Part, sizes: Sequence[int]) -> list[Part]:
     return _divide(table, inside, first) + _divide(table, outside, second)
 
 
-def _window(part: Part, at: int, width: int) -> Part:
+def _window(part: RowRanges, at: int, width: int) -> RowRanges:
     """`width` of the part's rows from its `at`-th on, going round from its last to its first."""
     taken = []
     for rows in part * 2:
@@ -84,5 +84,5 @@ def _window(part: Part, at: int, width: int) -> Part:
     return sorted(filter(None, taken), key=lambda rows: rows.start)
 
 
-def _lookups(table: Table, part: Part) -> int:
+def _lookups(table: Table, part: RowRanges) -> int:
     return sum(lookups_before(table, r.stop) - lookups_before(table, r.start) for r in part)

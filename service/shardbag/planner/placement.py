@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from shardbag.model.cost import expected_work, held_bytes, held_row_bytes
 from shardbag.model.plan import MAX_PIECE_ROWS, Piece, Plan
 from shardbag.model.schema import Table
-from shardbag.planner.cuts import Part, cut_by_both, cut_by_traffic, cut_in_order, rows_in
+from shardbag.planner.cuts import RowRanges, cut_by_both, cut_by_traffic, cut_in_order, rows_in
 
 # Bounds the search for a packing. It counts steps, not seconds, so that every machine agrees.
 SEARCH_BUDGET = 100_000
 
 
 class Placement:
-    """Each way to place tables says whether they fitted, and changes nothing if they did not."""
+    """The tables that have been placed so far, with no shard over its memory.
+
+    Each way to place tables says whether they fitted, and changes nothing if they did not.
+    """
 
     def __init__(self, tables: Sequence[Table], num_shards: int, memory: int) -> None:
         self._tables = tables
@@ -22,7 +25,7 @@ class Placement:
         self._total_work = sum(expected_work(table, table.num_embeddings) for table in tables)
         self._bytes = [0] * num_shards
         self._work = [0] * num_shards
-        self._parts: dict[str, dict[int, Part]] = {}
+        self._parts: dict[str, dict[int, RowRanges]] = {}
         self._replicated: set[str] = set()
 
     def replicate(self, tables: Sequence[Table]) -> bool:
@@ -92,7 +95,7 @@ class Placement:
         )
         return [shard for _, shard in ranked]
 
-    def _deal(self, table: Table, parts: list[Part]) -> bool:
+    def _deal(self, table: Table, parts: list[RowRanges]) -> bool:
         """One hot row can make a part heavier than the others. It goes to the best shard."""
         parts = sorted(parts, key=lambda part: -_work_of(table, part))
         nbytes = max(map(rows_in, parts)) * held_row_bytes(table)
@@ -102,7 +105,7 @@ class Placement:
         self._hold(table, ranked[: len(parts)], parts)
         return True
 
-    def _hold(self, table: Table, shards: Sequence[int], parts: Sequence[Part]) -> None:
+    def _hold(self, table: Table, shards: Sequence[int], parts: Sequence[RowRanges]) -> None:
         self._parts[table.name] = dict(zip(shards, parts, strict=True))
         row_bytes = held_row_bytes(table)
         for shard, part in self._parts[table.name].items():
@@ -120,7 +123,7 @@ class Placement:
         ]
 
 
-def _work_of(table: Table, part: Part) -> int:
+def _work_of(table: Table, part: RowRanges) -> int:
     return sum(expected_work(table, len(rows), rows.start) for rows in part)
 
 

@@ -14,7 +14,7 @@ from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows
 from shardbag.store.rows import read_rows
 from shardbag.store.updates import read_update
-from shardbag.torch.rows import Block, Ids, LocalRows, Rows
+from shardbag.torch.rows import LocalRows, Rectangle, RowIds, RowValues
 
 Checksums = NDArray[np.int64]
 
@@ -22,21 +22,21 @@ Checksums = NDArray[np.int64]
 _CHUNK_VALUES = 2**17
 
 
-class Snapshot:
+class RowChecksums:
     """The checksums of the rows that this rank holds, at one moment: 8 bytes a row."""
 
     def __init__(self, local: LocalRows) -> None:
-        self._tables: dict[str, dict[Block, Checksums]] = {
-            name: {block: _of_rows(local.tensors[name, block]) for block in held.blocks}
+        self._tables: dict[str, dict[Rectangle, Checksums]] = {
+            name: {rect: _of_rows(local.tensors[name, rect]) for rect in held.rects}
             for name, held in local.held.items()
         }
 
-    def changed_since(self, earlier: "Snapshot", table: str) -> Ids:
-        """A block that has come to this rank meanwhile counts as changed."""
+    def changed_since(self, earlier: "RowChecksums", table: str) -> RowIds:
+        """A rectangle that has come to this rank meanwhile counts as changed."""
         changed, before = [np.empty(0, np.int64)], earlier._tables[table]
-        for block, now in self._tables[table].items():
-            rows = np.flatnonzero(now != before[block]) if block in before else np.arange(len(now))
-            changed.append(block.row + rows)
+        for rect, now in self._tables[table].items():
+            rows = np.flatnonzero(now != before[rect]) if rect in before else np.arange(len(now))
+            changed.append(rect.row + rows)
         return np.concatenate(changed)
 
 
@@ -44,8 +44,8 @@ def differing_rows(
     directory: ModelDirectory,
     chain: Sequence[Manifest],
     names: Sequence[str],
-    read: Callable[[Table, Ids], Rows],
-) -> dict[str, Ids]:
+    read: Callable[[Table, RowIds], RowValues],
+) -> dict[str, RowIds]:
     """The rows of these tables that the last version of `chain` has otherwise than `read` gives."""
     base = chain[0]
     stored = {
@@ -57,7 +57,7 @@ def differing_rows(
             if name in stored:
                 stored[name][ids] = _of_packed(packed)
 
-    def differing(table: Table) -> Iterator[Ids]:
+    def differing(table: Table) -> Iterator[RowIds]:
         for start, stop in chunk_ranges(table):
             ids = np.arange(start, stop)
             packed = pack_rows(read(table, ids), table.dtype, table=table.name, first_row=start)

@@ -21,7 +21,7 @@ from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, name_tables
 from shardbag.torch.probe import check_lookup
 from shardbag.torch.ranks import Ask, Ranks
-from shardbag.torch.rows import Held, LocalRows, RowReader
+from shardbag.torch.rows import LocalRows, LocalTable, RowGatherer
 
 PerTable = str | Mapping[str, str] | None
 
@@ -50,7 +50,7 @@ def export(
     ranks, local = Ranks(model), LocalRows()
     id_maps: dict[str, IdMap] = {}
 
-    def prepare() -> tuple[Schema, dict[str, Held]]:
+    def prepare() -> tuple[Schema, dict[str, LocalTable]]:
         collections = find_collections(model, exclude)
         _check_weighted(collections, weighted)
         tables = []
@@ -70,7 +70,7 @@ def export(
     for rank, schema in enumerate(schemas):
         if schema != schemas[0]:
             raise InvalidModel(f"ranks 0 and {rank} differ in their tables or in export's options")
-    reader = RowReader(schemas[0].tables, held)
+    reader = RowGatherer(schemas[0].tables, held)
 
     def write(ask: Ask) -> int:
         def packed(table: Table) -> Iterator[NDArray[np.uint8]]:
@@ -118,7 +118,7 @@ def _warn_of_misdivided_outputs(collection: Collection) -> None:
 
 
 def _schema(
-    tables: Sequence[Table], held: Mapping[str, Held], dtype: PerTable, ids: PerTable
+    tables: Sequence[Table], held: Mapping[str, LocalTable], dtype: PerTable, ids: PerTable
 ) -> Schema:
     dtypes = _by_table("dtype", dtype, [table.name for table in tables])
     policies = _by_table("ids", ids, [t.name for t in tables if not t.id_policy.has_id_map])

@@ -13,10 +13,10 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.jagged import Integers
 from shardbag.model.schema import Schema, Table
 from shardbag.torch.collection import Collection, is_sharded, label, refusing
 from shardbag.torch.overrides import name_of, user_hooks
-from shardbag.torch.rows import Ids
 
 _BAG_LENGTHS = (1, 0, 3, 2, 1, 5, 1, 3)
 # Larger buffers, such as a ZCH map, are shared with the copy and guarded instead.
@@ -123,9 +123,9 @@ def _compare(collection: Collection) -> None:
             )
 
 
-def _choose_ids(collection: Collection, count: int) -> dict[str, Ids]:
+def _choose_ids(collection: Collection, count: int) -> dict[str, Integers]:
     """For each feature, ids from end to end of the smallest table that reads it."""
-    ids: dict[str, Ids] = {}
+    ids: dict[str, Integers] = {}
     for table in sorted(collection.tables, key=lambda table: -table.num_embeddings):
         rows = np.linspace(0, table.num_embeddings - 1, count).astype(np.int64)
         if table.name in collection.zch:
@@ -134,7 +134,7 @@ def _choose_ids(collection: Collection, count: int) -> dict[str, Ids]:
     return ids
 
 
-def _pooling_matrix(table: Table, feature: str, lengths: Ids, scores: Any) -> Tensor:
+def _pooling_matrix(table: Table, feature: str, lengths: Integers, scores: Any) -> Tensor:
     """How much each id's row (a column) counts in each row of the output."""
     if table.pooling == "none":
         return torch.eye(len(scores), dtype=torch.float64, device="cpu")
@@ -148,7 +148,7 @@ def _pooling_matrix(table: Table, feature: str, lengths: Ids, scores: Any) -> Te
 
 
 def _run(
-    collection: Collection, ids: dict[str, Ids], lengths: Ids, scores: Any, like: Tensor
+    collection: Collection, ids: dict[str, Integers], lengths: Integers, scores: Any, like: Tensor
 ) -> dict[str, Tensor]:
     """What a copy of the module gives, by output name."""
     module = _copy_for_eval("", collection.module)

@@ -17,15 +17,15 @@ from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges
 from shardbag.store.updates import publish_update
 from shardbag.torch.checking import check_table, position_weights
-from shardbag.torch.checksums import Snapshot, differing_rows
+from shardbag.torch.checksums import RowChecksums, differing_rows
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, match_names, name_tables
 from shardbag.torch.ranks import Ask, Ranks
-from shardbag.torch.rows import Held, Ids, LocalRows, RowReader, Rows
+from shardbag.torch.rows import LocalRows, LocalTable, RowGatherer, RowIds, RowValues
 from shardbag.torch.touched import Watcher
 
 T = TypeVar("T")
-Read = Callable[[Table, Ids], Rows]
+Read = Callable[[Table, RowIds], RowValues]
 
 _NO_IDS = np.empty(0, np.int64)
 _DRIFTING = (
@@ -60,7 +60,7 @@ class Publisher:
         self._names = self._ranks.lead(lambda ask: self._open(), lambda question: None)
         # Only rank 0 fills these.
         self._base_uid = self._last_uid = ""
-        self._last_ids: dict[str, Ids] = {}
+        self._last_ids: dict[str, RowIds] = {}
         self._snapshot, concerns = self._with_rows(self._compare)
         for concern in concerns:
             warnings.warn(concern, RuntimeWarning, stacklevel=2)
@@ -110,14 +110,14 @@ class Publisher:
                     "nothing without their map; export a full version, or list it in exclude=[...]"
                 )
 
-    def _with_rows(self, work: Callable[[Ask, Read], T]) -> tuple[Snapshot, T]:
+    def _with_rows(self, work: Callable[[Ask, Read], T]) -> tuple[RowChecksums, T]:
         """Take a snapshot on every rank, then run `work` on rank 0, which may read any row.
 
         Asked for a table's name, a rank gives the ids that it has read, and those that changed.
         """
         local, tables, snapshots = LocalRows(), [], []
 
-        def prepare() -> dict[str, Held]:
+        def prepare() -> dict[str, LocalTable]:
             names = iter(self._names)
             for collection in self._collections:
                 weights = collection.weights()
@@ -125,7 +125,7 @@ class Publisher:
                     tables.append(table := replace(own, name=next(names)))
                     local.add(table, weights[own.name])
             # Before any row is read, so that one that changes meanwhile is sent again next time.
-            snapshots.append(Snapshot(local))
+            snapshots.append(RowChecksums(local))
             return local.held
 
         def answer(question: Any) -> Any:
@@ -136,7 +136,7 @@ class Publisher:
 
         held = self._ranks.each(prepare)
         result = self._ranks.lead(
-            lambda ask: work(ask, partial(RowReader(tables, held).read, ask)), answer
+            lambda ask: work(ask, partial(RowGatherer(tables, held).read, ask)), answer
         )
         return snapshots[0], result
 
@@ -205,7 +205,7 @@ class Publisher:
         self._last_ids = wanted
         return version, concerns
 
-    def _gather_ids(self, ask: Ask) -> tuple[dict[str, Ids], list[str]]:
+    def _gather_ids(self, ask: Ask) -> tuple[dict[str, RowIds], list[str]]:
         """The rows to publish, and the tables whose rows go on moving though they are not read."""
         wanted, drifting = {}, []
         for name in self._names:

@@ -10,7 +10,7 @@ from shardbag.torch.collection import Collection
 from shardbag.torch.remote.keyed import as_kjt
 from shardbag.torch.remote.module import to_numpy
 from shardbag.torch.remote.tracing import tracer_of
-from shardbag.torch.rows import Ids
+from shardbag.torch.rows import RowIds
 
 _FEWEST_TO_MERGE = 2**16
 # What an array costs beside its ids, counted in ids.
@@ -27,14 +27,14 @@ class RowSet:
     def clear(self) -> None:
         self._parts, self._unmerged = [np.empty(0, np.int64)], 0
 
-    def add(self, ids: Ids) -> None:
+    def add(self, ids: RowIds) -> None:
         # For an id outside the table, a sharded module trains row 0.
         self._parts.append(np.where((ids >= 0) & (ids < self._num_embeddings), ids, 0))
         self._unmerged += len(ids) + _ARRAY_OVERHEAD
         if self._unmerged > max(_FEWEST_TO_MERGE, len(self._parts[0])):
             self.sorted()
 
-    def sorted(self) -> Ids:
+    def sorted(self) -> RowIds:
         self._parts, self._unmerged = [np.unique(np.concatenate(self._parts))], 0
         return self._parts[0]
 

@@ -16,7 +16,7 @@ from shardbag.client.sync_client import Client
 from shardbag.model.model import Model
 from shardbag.model.schema import Dtype, Pooling, Table
 from shardbag.request.batch import JaggedBatch
-from shardbag.verify.probes import Bags, in_calls, probe_bags, request_bags
+from shardbag.verify.probes import FeatureBags, in_calls, probe_bags, request_bags
 from shardbag.verify.reference import Reference
 
 _SETTINGS = (
@@ -27,6 +27,8 @@ _SETTINGS = (
 
 @dataclass
 class TableResult:
+    """What checking one table found. It passed unless it has a `fault`, the first one seen."""
+
     name: str
     dtype: str = ""
     ids: int = 0
@@ -40,6 +42,8 @@ class TableResult:
 
 @dataclass(frozen=True)
 class Report:
+    """What checking one version found. `notes` names the tables that were not checked."""
+
     model: Model
     tables: list[TableResult]
     notes: list[str]
@@ -127,7 +131,7 @@ def _check(
     client: Client,
     model: Model,
     source: Source,
-    all_bags: Iterable[Bags],
+    all_bags: Iterable[FeatureBags],
     result: TableResult,
 ) -> None:
     table, reference, random = source.table, Reference(source), np.random.default_rng(0)
@@ -155,7 +159,11 @@ def _check(
 
 
 def _look_up(
-    client: Client, model: Model, table: Table, bags: Bags, weights: NDArray[np.float32] | None
+    client: Client,
+    model: Model,
+    table: Table,
+    bags: FeatureBags,
+    weights: NDArray[np.float32] | None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
     """The values, and for a sequence the lengths."""
     batch = JaggedBatch([bags.feature], bags.ids, bags.lengths, weights=weights)

@@ -13,21 +13,23 @@ from shardbag.model.plan import Piece
 from shardbag.model.schema import Table
 from shardbag.request.batch import JaggedBatch
 
-Ids = NDArray[np.int64]
+Int64s = NDArray[np.int64]
 _INT64 = np.iinfo(np.int64)
 # Keeps each call within a router's default limits, and this process small.
 _MAX_BAGS, _MAX_VALUES = 4096, 2**22
 
 
-class Bags(NamedTuple):
+class FeatureBags(NamedTuple):
+    """Bags of one feature, with ids as a caller sends them. `lengths` sums to `len(ids)`."""
+
     feature: str
-    ids: Ids
-    lengths: Ids
+    ids: Int64s
+    lengths: Int64s
 
 
 def probe_bags(
     source: Source, pieces: Sequence[Piece], count: int, random: np.random.Generator
-) -> Iterator[Bags]:
+) -> Iterator[FeatureBags]:
     """For each feature: chosen rows alone, then in bags of several, which show the pooling."""
     table = source.table
     if source.id_map:
@@ -43,10 +45,12 @@ def probe_bags(
         limit = len(table.position_weights_of(feature))
         several = np.minimum([0, 2, 2, 3, 5, limit or 8], limit or 8)
         lengths = np.concatenate([np.ones(len(ids), np.int64), several])
-        yield Bags(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)
+        yield FeatureBags(
+            feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths
+        )
 
 
-def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Bags]:
+def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[FeatureBags]:
     """For each of the table's features that the requests have, all of its bags."""
     found: dict[str, list[JaggedBatch]] = {}
     for request in requests:
@@ -55,25 +59,27 @@ def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Bags
                 found.setdefault(key, []).append(part)
     for feature, parts in found.items():
         ids = np.concatenate([part.values for part in parts], dtype=np.int64)
-        yield Bags(feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64))
+        yield FeatureBags(
+            feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64)
+        )
 
 
-def in_calls(bags: Bags, dim: int) -> Iterator[Bags]:
+def in_calls(bags: FeatureBags, dim: int) -> Iterator[FeatureBags]:
     offsets = np.concatenate([[0], bags.lengths.cumsum()])
     # A bag costs a row for each id, and one for its result.
     cost = (offsets[:-1] + np.arange(len(bags.lengths))) * max(dim, _MAX_VALUES // _MAX_BAGS)
     cuts = np.flatnonzero(np.diff(cost // _MAX_VALUES, prepend=-1))
     for start, stop in pairwise([*cuts, len(bags.lengths)]):
         ids = bags.ids[offsets[start] : offsets[stop]]
-        yield Bags(bags.feature, ids, bags.lengths[start:stop])
+        yield FeatureBags(bags.feature, ids, bags.lengths[start:stop])
 
 
-def _ends_and_random(start: int, stop: int, count: int, random: np.random.Generator) -> Ids:
+def _ends_and_random(start: int, stop: int, count: int, random: np.random.Generator) -> Int64s:
     drawn = start + random.choice(stop - start, min(count, stop - start), replace=False)
     return np.union1d(np.array([start, stop - 1], np.int64), drawn)
 
 
-def _mapped_ids(id_map: IdMap, count: int, random: np.random.Generator) -> Ids:
+def _mapped_ids(id_map: IdMap, count: int, random: np.random.Generator) -> Int64s:
     """TorchRec fills the end of the map, its unused slots, with the largest id."""
     used = max(int(id_map.raw_ids.searchsorted(_INT64.max)), 1)
     return id_map.raw_ids[_ends_and_random(0, used, count, random)]

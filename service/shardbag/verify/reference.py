@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.sources import Source
 from shardbag.store.packing import pack_rows, unpack_rows
-from shardbag.verify.probes import Bags, Ids
+from shardbag.verify.probes import FeatureBags, Int64s
 
-Floats = NDArray[np.float64]
+Float64s = NDArray[np.float64]
 # Of a row's largest value. A GPU dequantizes in fp16 arithmetic.
 _TOLERANCE = {"fp32": 1e-6, "fp16": 1e-6, "int8": 2**-9, "int4": 2**-9}
 _FP32_EPSILON = 2**-23
@@ -19,22 +19,24 @@ _FP32_EPSILON = 2**-23
 class Expected(NamedTuple):
     """A row for each bag, or for each id of a sequence."""
 
-    exact: Floats
+    exact: Float64s
     """From the checkpoint's values."""
-    stored: Floats
+    stored: Float64s
     """From those values once they are rounded to the table's dtype, as an import rounds them."""
-    tolerance: Floats
+    tolerance: Float64s
     """How far arithmetic may take a right answer from `stored`, as one column."""
-    lengths: Ids
+    lengths: Int64s
     """The ids of each bag that count."""
 
 
 class Reference:
+    """The right answers for one table. It reads only the checkpoint's rows that are asked for."""
+
     def __init__(self, source: Source) -> None:
         self._table, self._id_map, self._packed = source.table, source.id_map, source.rows.packed
         self._read = source.rows.open()
 
-    def expected(self, bags: Bags, weights: NDArray[np.float32] | None) -> Expected:
+    def expected(self, bags: FeatureBags, weights: NDArray[np.float32] | None) -> Expected:
         table, count = self._table, len(bags.lengths)
         bag_of = np.repeat(np.arange(count), bags.lengths)
         scale = self._position_weights(bags) if weights is None else weights.astype(np.float64)
@@ -47,7 +49,7 @@ class Reference:
         if table.pooling == "none":
             return Expected(exact, stored, slack, lengths)
 
-        def pool(values: Floats, factors: Floats) -> Floats:
+        def pool(values: Float64s, factors: Float64s) -> Float64s:
             sums = np.zeros((count, values.shape[1]))
             np.add.at(sums, bag_of, values * factors[:, None])
             return sums / np.maximum(lengths, 1)[:, None] if table.pooling == "mean" else sums
@@ -56,7 +58,7 @@ class Reference:
         slack *= 1 + lengths[bag_of, None] * _FP32_EPSILON / _TOLERANCE[table.dtype]
         return Expected(pool(exact, scale), pool(stored, scale), pool(slack, abs(scale)), lengths)
 
-    def _rows(self, ids: Ids) -> Ids:
+    def _rows(self, ids: Int64s) -> Int64s:
         # Not `IdPolicy.rows_of`: the router uses that, so a fault in it would pass the check.
         if self._id_map:
             return self._id_map.rows_of(ids)
@@ -66,14 +68,14 @@ class Reference:
             return (ids.view(np.uint64) % np.uint64(self._table.num_embeddings)).astype(np.int64)
         return ids
 
-    def _position_weights(self, bags: Bags) -> Floats:
+    def _position_weights(self, bags: FeatureBags) -> Float64s:
         if not (weights := self._table.position_weights_of(bags.feature)):
             return np.ones(len(bags.ids))
         starts = bags.lengths.cumsum() - bags.lengths
-        positions: Ids = np.arange(len(bags.ids)) - np.repeat(starts, bags.lengths)
+        positions: Int64s = np.arange(len(bags.ids)) - np.repeat(starts, bags.lengths)
         return np.array(weights, np.float64)[positions]
 
-    def _values(self, rows: Ids) -> tuple[Floats, Floats]:
+    def _values(self, rows: Int64s) -> tuple[Float64s, Float64s]:
         table = self._table
         distinct, places = np.unique(rows, return_inverse=True)
         runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1) if len(rows) else []
