@@ -21,13 +21,8 @@ def encode_model(model: Model) -> pb.Model:
         requires=model.requires,
         tables=list(map(_encode_table, model.tables)),
         outputs=[
-            pb.Output(
-                name=out.name,
-                feature=out.feature,
-                table=out.table.name,
-                dim=out.table.embedding_dim,
-            )
-            for out in model.schema.outputs
+            pb.Output(name=o.name, feature=o.feature, table=o.table.name, dim=o.table.embedding_dim)
+            for o in model.schema.outputs
         ],
         plan_id=model.plan.id,
         num_shards=model.plan.num_shards,
@@ -47,15 +42,8 @@ def decode_model(message: pb.Model) -> Model:
     plan.check(schema)
     if plan.id != message.plan_id:
         raise InvalidModel(f"the pieces of plan {message.plan_id} do not match its id")
-    return Model(
-        message.id,
-        message.name,
-        message.version,
-        message.version_uid,
-        schema,
-        plan,
-        tuple(message.requires),
-    )
+    identity = message.id, message.name, message.version, message.version_uid
+    return Model(*identity, schema, plan, tuple(message.requires))
 
 
 def _encode_table(table: Table) -> pb.Table:

@@ -42,14 +42,10 @@ def merge(
         pooled.sequences[route.sequences[i].name] = SequenceOutput(rows, lengths)
     if route.is_variable:
         position = {name: i for i, name in enumerate(route.keys)}
-        pooled._groups = [
-            Group(
-                [position[o.name] for o in group.outputs],
-                [o.feature for o in group.outputs],
-                values,
-            )
-            for group, values in zip(route.groups[:num_pooled], filled, strict=False)
-        ]
+        pooled._groups = []
+        for group, values in zip(route.groups[:num_pooled], filled, strict=False):
+            positions = [position[output.name] for output in group.outputs]
+            pooled._groups.append(Group(positions, [o.feature for o in group.outputs], values))
     return pooled
 
 

@@ -18,7 +18,7 @@ class ColumnCopy(NamedTuple):
     source: slice
 
 
-class _CallKey(NamedTuple):
+class _Shared(NamedTuple):
     """What lookups must share to be one kernel call."""
 
     shard: int
@@ -52,14 +52,14 @@ class KernelCall:
     """
 
     def __init__(
-        self, group: int, call_key: _CallKey, lookups: list[_PieceLookup], half: bool
+        self, group: int, shared: _Shared, lookups: list[_PieceLookup], half: bool
     ) -> None:
-        self.group, self.shard, self.part = group, call_key.shard, call_key.part
-        self.weighted, self.is_raw = call_key.weighted, call_key.is_raw
-        self.narrows_later = call_key.narrows_later
+        self.group, self.shard, self.part = group, shared.shard, shared.part
+        self.weighted, self.is_raw = shared.weighted, shared.is_raw
+        self.narrows_later = shared.narrows_later
         """The answer is fp16, but this reply is fp32, since it has yet to be added or divided."""
-        self.half = half and not call_key.narrows_later
-        self.cut_dim = call_key.cut_dim
+        self.half = half and not shared.narrows_later
+        self.cut_dim = shared.cut_dim
         """If the pieces are of cut tables, the dim that they share. None for whole tables."""
         self.outputs = [lookup.output.name for lookup in lookups]
         self.pieces = tuple(lookup.position for lookup in lookups)
@@ -106,14 +106,14 @@ class OutputGroup:
         self.narrowing_copies = _join_spans((column, dim) for column, dim in spans if dim)
 
         self.means: list[tuple[SelectedOutput, slice]] = []
-        calls: dict[_CallKey, list[_PieceLookup]] = defaultdict(list)
+        calls: dict[_Shared, list[_PieceLookup]] = defaultdict(list)
         for i, output in enumerate(outputs):
             column = sum_columns[i] if narrows_later[i] else self.columns[i]
             if is_mean[i]:
                 self.means.append((output, slice(column, column + dims[i])))
             seen = Counter[int]()
             for piece in pieces[output.name]:
-                call_key = _CallKey(
+                shared = _Shared(
                     piece.shard,
                     seen[piece.shard],
                     output.part,
@@ -122,7 +122,7 @@ class OutputGroup:
                     narrows_later[i],
                     dims[i] if is_cut[i] else None,
                 )
-                calls[call_key].append(_PieceLookup(output, piece, plan.positions[piece], column))
+                calls[shared].append(_PieceLookup(output, piece, plan.positions[piece], column))
                 seen[piece.shard] += 1
         in_order = sorted(calls, key=lambda key: (key.shard, key.nth_piece))
         self.kernel_calls = [KernelCall(index, key, calls[key], half) for key in in_order]

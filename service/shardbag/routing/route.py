@@ -34,7 +34,7 @@ class Route:
         half = signature.options.dtype == "fp16"
         self.is_variable = signature.groups is not None
         self.value_bytes = 2 if half else 4
-        self.pieces = _choose_pieces(outputs, live, turn)
+        self.pieces = pieces = _choose_pieces(outputs, live, turn)
         self.takes_turns = all(out.table_plan.sharding == "data_parallel" for out in outputs)
         self.row_limits = _row_limits(outputs, signature)
         self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
@@ -48,9 +48,7 @@ class Route:
         self.sequences = [rewritten[out.name] for out in outputs if out.table.pooling == "none"]
         for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
             members.append([output._replace(part=part, key=0)])
-        self.groups = [
-            OutputGroup(n, each, plan, self.pieces, half) for n, each in enumerate(members)
-        ]
+        self.groups = [OutputGroup(n, each, plan, pieces, half) for n, each in enumerate(members)]
         calls = [call for group in self.groups for call in group.kernel_calls]
         self.kernel_calls = sorted(calls, key=lambda call: call.shard)
 

@@ -97,7 +97,10 @@ def _pack_update(schema: Schema, tables: Mapping[str, tuple[Any, Any]]) -> Updat
             )
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidModel(f"table {name!r}: give a pair of (row ids, rows)")
-        ids, rows = _row_ids(table, pair[0]), _values(table, pair[1])
+        try:
+            ids, rows = _row_ids(table, pair[0]), _values(table, pair[1])
+        except InvalidRequest as error:
+            raise InvalidModel(str(error)) from None
         if not len(ids) and not rows.size:
             continue
         if rows.shape != (len(ids), table.embedding_dim):
@@ -114,10 +117,7 @@ def _pack_update(schema: Schema, tables: Mapping[str, tuple[Any, Any]]) -> Updat
 
 
 def _row_ids(table: Table, given: Any) -> NDArray[np.int64]:
-    try:
-        ids = as_integers(given, f"the row ids of table {table.name!r}").astype(np.int64)
-    except InvalidRequest as error:
-        raise InvalidModel(str(error)) from None
+    ids = as_integers(given, f"the row ids of table {table.name!r}").astype(np.int64)
     if len(outside := np.flatnonzero((ids < 0) | (ids >= table.num_embeddings))):
         raise InvalidModel(
             f"row {int(given[outside[0]])} is outside table {table.name!r}, "
@@ -128,10 +128,7 @@ def _row_ids(table: Table, given: Any) -> NDArray[np.int64]:
 
 def _values(table: Table, given: Any) -> NDArray[Any]:
     subject = f"the rows of table {table.name!r}"
-    try:
-        rows = as_array(given, subject)
-    except InvalidRequest as error:
-        raise InvalidModel(str(error)) from None
+    rows = as_array(given, subject)
     # Bytes are most likely rows that are quantized already.
     if rows.dtype.kind not in "fi":
         raise InvalidModel(f"{subject} must be floats, not {rows.dtype}")

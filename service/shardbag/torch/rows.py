@@ -89,11 +89,8 @@ class RowGatherer:
 
     def read(self, ask: Ask, table: Table, ids: RowIds) -> RowValues:
         """`ids` are sorted, and few enough for one message."""
-        owners = {
-            rect: rank
-            for rect, rank in self._owners[table.name].items()
-            if len(ids[rect.span(ids)])
-        }
+        known = self._owners[table.name]
+        owners = {rect: rank for rect, rank in known.items() if len(ids[rect.span(ids)])}
         # The store refuses NaN, so a gap between rectangles could never be served.
         rows = np.full((len(ids), table.embedding_dim), np.nan, np.float32)
         for parts in ask((table.name, ids, owners), owners.values()):

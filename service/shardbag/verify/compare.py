@@ -16,7 +16,7 @@ from shardbag.client.sync_client import Client
 from shardbag.model.model import Model
 from shardbag.model.schema import Dtype, Pooling, Table
 from shardbag.request.batch import JaggedBatch
-from shardbag.verify.probes import FeatureBags, in_calls, probe_bags, request_bags
+from shardbag.verify.probes import Probe, in_calls, probe_bags, request_bags
 from shardbag.verify.reference import Reference
 
 _SETTINGS = (
@@ -112,12 +112,9 @@ def _as_served(table: Table) -> TableConfig:
 def _completed(
     entry: TableConfig, served: Table, pooling: Pooling | None, dtype: Dtype | None
 ) -> TableConfig:
-    return entry.model_copy(
-        update={
-            "pooling": entry.pooling or pooling or served.pooling,
-            "dtype": entry.dtype or dtype or served.dtype,
-        }
-    )
+    pooling = entry.pooling or pooling or served.pooling
+    dtype = entry.dtype or dtype or served.dtype
+    return entry.model_copy(update={"pooling": pooling, "dtype": dtype})
 
 
 def _difference(wanted: Table, served: Table) -> str | None:
@@ -128,11 +125,7 @@ def _difference(wanted: Table, served: Table) -> str | None:
 
 
 def _check(
-    client: Client,
-    model: Model,
-    source: Source,
-    all_bags: Iterable[FeatureBags],
-    result: TableResult,
+    client: Client, model: Model, source: Source, all_bags: Iterable[Probe], result: TableResult
 ) -> None:
     table, reference, random = source.table, Reference(source), np.random.default_rng(0)
     for bags in (call for whole in all_bags for call in in_calls(whole, table.embedding_dim)):
@@ -162,7 +155,7 @@ def _look_up(
     client: Client,
     model: Model,
     table: Table,
-    bags: FeatureBags,
+    bags: Probe,
     weights: NDArray[np.float32] | None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
     """The values, and for a sequence the lengths."""

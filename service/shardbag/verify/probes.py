@@ -19,8 +19,8 @@ _INT64 = np.iinfo(np.int64)
 _MAX_BAGS, _MAX_VALUES = 4096, 2**22
 
 
-class FeatureBags(NamedTuple):
-    """Bags of one feature, with ids as a caller sends them. `lengths` sums to `len(ids)`."""
+class Probe(NamedTuple):
+    """Bags of one feature to look up, as a caller sends them. `lengths` sums to `len(ids)`."""
 
     feature: str
     ids: Int64s
@@ -29,7 +29,7 @@ class FeatureBags(NamedTuple):
 
 def probe_bags(
     source: Source, pieces: Sequence[Piece], count: int, random: np.random.Generator
-) -> Iterator[FeatureBags]:
+) -> Iterator[Probe]:
     """For each feature: chosen rows alone, then in bags of several, which show the pooling."""
     table = source.table
     if source.id_map:
@@ -45,12 +45,10 @@ def probe_bags(
         limit = len(table.position_weights_of(feature))
         several = np.minimum([0, 2, 2, 3, 5, limit or 8], limit or 8)
         lengths = np.concatenate([np.ones(len(ids), np.int64), several])
-        yield FeatureBags(
-            feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths
-        )
+        yield Probe(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)
 
 
-def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[FeatureBags]:
+def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Probe]:
     """For each of the table's features that the requests have, all of its bags."""
     found: dict[str, list[JaggedBatch]] = {}
     for request in requests:
@@ -59,19 +57,17 @@ def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Feat
                 found.setdefault(key, []).append(part)
     for feature, parts in found.items():
         ids = np.concatenate([part.values for part in parts], dtype=np.int64)
-        yield FeatureBags(
-            feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64)
-        )
+        yield Probe(feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64))
 
 
-def in_calls(bags: FeatureBags, dim: int) -> Iterator[FeatureBags]:
+def in_calls(bags: Probe, dim: int) -> Iterator[Probe]:
     offsets = np.concatenate([[0], bags.lengths.cumsum()])
     # A bag costs a row for each id, and one for its result.
     cost = (offsets[:-1] + np.arange(len(bags.lengths))) * max(dim, _MAX_VALUES // _MAX_BAGS)
     cuts = np.flatnonzero(np.diff(cost // _MAX_VALUES, prepend=-1))
     for start, stop in pairwise([*cuts, len(bags.lengths)]):
         ids = bags.ids[offsets[start] : offsets[stop]]
-        yield FeatureBags(bags.feature, ids, bags.lengths[start:stop])
+        yield Probe(bags.feature, ids, bags.lengths[start:stop])
 
 
 def _ends_and_random(start: int, stop: int, count: int, random: np.random.Generator) -> Int64s:

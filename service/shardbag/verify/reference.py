@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.sources import Source
 from shardbag.store.packing import pack_rows, unpack_rows
-from shardbag.verify.probes import FeatureBags, Int64s
+from shardbag.verify.probes import Int64s, Probe
 
 Float64s = NDArray[np.float64]
 # Of a row's largest value. A GPU dequantizes in fp16 arithmetic.
@@ -36,7 +36,7 @@ class Reference:
         self._table, self._id_map, self._packed = source.table, source.id_map, source.rows.packed
         self._read = source.rows.open()
 
-    def expected(self, bags: FeatureBags, weights: NDArray[np.float32] | None) -> Expected:
+    def expected(self, bags: Probe, weights: NDArray[np.float32] | None) -> Expected:
         table, count = self._table, len(bags.lengths)
         bag_of = np.repeat(np.arange(count), bags.lengths)
         scale = self._position_weights(bags) if weights is None else weights.astype(np.float64)
@@ -68,7 +68,7 @@ class Reference:
             return (ids.view(np.uint64) % np.uint64(self._table.num_embeddings)).astype(np.int64)
         return ids
 
-    def _position_weights(self, bags: FeatureBags) -> Float64s:
+    def _position_weights(self, bags: Probe) -> Float64s:
         if not (weights := self._table.position_weights_of(bags.feature)):
             return np.ones(len(bags.ids))
         starts = bags.lengths.cumsum() - bags.lengths
