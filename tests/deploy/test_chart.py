@@ -35,7 +35,7 @@ def test_it_refuses_bad_values(values, message):
 
 
 def test_the_manuals_values_take_four_gpus():
-    values = yaml.safe_load(code_blocks("kubernetes.md", "yaml")[0])
+    values = yaml.safe_load(code_blocks("operations/kubernetes.md", "yaml")[0])
     documents = render(values, flags=[f"--values={CHART / 'values-gpu.yaml'}"])
     gpus = [
         each["spec"]["replicas"] * container["resources"]["limits"]["nvidia.com/gpu"]

@@ -194,7 +194,7 @@ def test_rules_use_real_metrics_and_record_data(server):
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(server):
     families = {name for name in server.get("metadata") if name.startswith("shardbag_")}
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "operations" / "monitoring.md").read_text()
     listed = metrics_in(" ".join(re.findall(r"^\| (`shardbag_[^|]+)\|", manual, re.MULTILINE)))
     assert listed == families | GPU_METRICS
 

@@ -10,7 +10,8 @@ from pydantic_core import ErrorDetails
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.documents import read_document
-from shardbag.model.schema import Dtype, IdPolicy, Pooling, Schema, Sharding, Table
+from shardbag.model.id_policy import IdPolicyName
+from shardbag.model.schema import Dtype, Pooling, Schema, Sharding, Table
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
@@ -31,7 +32,7 @@ class TableConfig(_Section):
     is_weighted: bool | None = None
     dtype: Annotated[Dtype | None, _AnyCase] = None
     sharding: Annotated[Sharding, _AnyCase] = "auto"
-    ids: Annotated[IdPolicy, _AnyCase] = "exact"
+    ids: Annotated[IdPolicyName, _AnyCase] = "exact"
     ids_per_bag: Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)] = 1.0
     tensor: _Name | None = None
     checkpoint_dtype: Annotated[Dtype | None, _AnyCase] = None

@@ -17,6 +17,7 @@ from shardbag.request.request import ReplyDtype, Request
 from shardbag.request.request_ids import as_request_id, new_request_id
 from shardbag.transport.peers import targets_of
 from shardbag.transport.security import Security, Tls
+from shardbag.transport.streams.interface import Transport, as_transport
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class AsyncClient:
     It belongs to the event loop that it connected on, until that loop is closed.
     `address` is a router's `HOST:PORT`, or several; a name may resolve to many. With `direct`,
     lookups go straight to the shards. `model`, if given, must be the served model's name.
+    `transport="grpcio"` costs more CPU, but can go through an HTTP proxy.
     """
 
     # Defaults, since `__del__` also runs after a constructor that raised.
@@ -46,12 +48,13 @@ class AsyncClient:
         tls: Tls | None = None,
         token: str | None = None,
         max_pending: int = DEFAULT_MAX_PENDING,
+        transport: Transport = "builtin",
     ) -> None:
         self._security = Security(tls, token)
         names = list(address) if isinstance(address, list | tuple) else [str(address)]
         self._targets = targets_of(names, self._security)
         self._timeout = as_timeout(timeout)
-        self._is_direct = direct
+        self._is_direct, self._transport = direct, as_transport(transport)
         self._options = make_options(model, None, None, dtype, False)
         self._max_pending = max_pending
 
@@ -164,7 +167,9 @@ class AsyncClient:
             raise Error("the client is closed")
         if self._session is None or not self._session.is_alive:
             throttle = Throttle(self._max_pending, self._timeout)
-            self._session = Session(self._targets, self._security, self._is_direct, throttle)
+            self._session = Session(
+                self._targets, self._security, self._transport, self._is_direct, throttle
+            )
         elif self._session.loop is not asyncio.get_running_loop():
             raise Error("an AsyncClient works on one event loop; make one for each, or use Client")
         return self._session

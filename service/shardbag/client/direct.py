@@ -14,6 +14,7 @@ from shardbag.request.request import Limits, Request
 from shardbag.transport.addresses import Address
 from shardbag.transport.peers import Target
 from shardbag.transport.security import Security
+from shardbag.transport.streams.interface import Transport
 from shardbag.v1 import embeddings_pb2 as pb
 
 _REFRESH_SECONDS = 0.5
@@ -29,10 +30,10 @@ _CATCH_UP_SECONDS = 0.5
 class Direct:
     """A router's fan-out inside the client. It follows a router's list of shards and limits."""
 
-    def __init__(self, routers: Routers, security: Security) -> None:
+    def __init__(self, routers: Routers, security: Security, transport: Transport) -> None:
         self._routers = routers
         self._server_name = security.tls.server_name if security.tls else None
-        self._cluster = Cluster(security)
+        self._cluster = Cluster(security, transport)
         self._fanout = Fanout(self._cluster, Limits())
         self._has_started = False
         self._starting = asyncio.Lock()

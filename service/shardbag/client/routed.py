@@ -13,6 +13,7 @@ from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.connection import ConnectionLost, Outgoing, Received
 from shardbag.transport.peers import Peers, Target
 from shardbag.transport.security import Security
+from shardbag.transport.streams.interface import Transport
 from shardbag.v1 import embeddings_pb2, model_pb2, stream_pb2
 
 # Behind a load balancer, a new connection to the same address reaches another router.
@@ -22,8 +23,8 @@ _RECONNECTS = 3
 class Routers:
     """A client's connections to routers. A call that loses its connection is sent again."""
 
-    def __init__(self, targets: list[Target], security: Security) -> None:
-        self.peers = Peers(ROUTER_STREAM, security)
+    def __init__(self, targets: list[Target], security: Security, transport: Transport) -> None:
+        self.peers = Peers(ROUTER_STREAM, security, transport=transport)
         self.peers.set_targets(targets)
         self._budget = RetryBudget()
 

@@ -18,6 +18,7 @@ from shardbag.request.variable import expand
 from shardbag.transport.peers import Target
 from shardbag.transport.security import Security
 from shardbag.transport.streams.forks import keep_forever
+from shardbag.transport.streams.interface import Transport
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
@@ -26,11 +27,16 @@ class Session:
     """A client's connections and queues. They work on one event loop, in one process."""
 
     def __init__(
-        self, targets: list[Target], security: Security, is_direct: bool, throttle: Throttle
+        self,
+        targets: list[Target],
+        security: Security,
+        transport: Transport,
+        is_direct: bool,
+        throttle: Throttle,
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.routers = Routers(targets, security)
-        self._direct = Direct(self.routers, security) if is_direct else None
+        self.routers = Routers(targets, security, transport)
+        self._direct = Direct(self.routers, security, transport) if is_direct else None
         self._batcher = Batcher((self._direct or self.routers).lookup, combine)
         self._throttle = throttle
         self._is_inherited = False

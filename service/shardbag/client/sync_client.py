@@ -10,6 +10,7 @@ from shardbag.request.features import BagsByFeature, Features
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import ReplyDtype
 from shardbag.transport.security import Tls
+from shardbag.transport.streams.interface import Transport
 
 
 class Client:
@@ -26,6 +27,7 @@ class Client:
         tls: Tls | None = None,
         token: str | None = None,
         max_pending: int = DEFAULT_MAX_PENDING,
+        transport: Transport = "builtin",
     ) -> None:
         self._client = AsyncClient(
             address,
@@ -36,6 +38,7 @@ class Client:
             tls=tls,
             token=token,
             max_pending=max_pending,
+            transport=transport,
         )
 
     def lookup(

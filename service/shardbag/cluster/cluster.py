@@ -15,6 +15,7 @@ from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.connection import Connection
 from shardbag.transport.peers import Peers
 from shardbag.transport.security import Security
+from shardbag.transport.streams.interface import Transport
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ class Cluster:
     Each poll carries the model's leases, and so renews them. Routers and direct clients have one.
     """
 
-    def __init__(self, security: Security, on_change: Callable[[], None] = lambda: None) -> None:
-        self.peers = Peers(SHARD_STREAM, security, self._poll_until_lost)
+    def __init__(
+        self, security: Security, transport: Transport, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self.peers = Peers(SHARD_STREAM, security, self._poll_until_lost, transport)
         self.polled: dict[Connection, PolledStatus] = {}
         self.refusals: dict[Connection, str] = {}
         """Why what a connected shard holds cannot be used."""

@@ -14,7 +14,7 @@ from shardbag.fanout.hedged_call import HedgedCall, RetryBudget
 from shardbag.messages.pools import decode_blocks, encode_pool_request
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
-from shardbag.routing.merge import Block, merge, outputs_touched
+from shardbag.routing.merge import ReplyBlock, merge, outputs_touched
 from shardbag.routing.prepare import Prepared, prepare
 from shardbag.routing.route import Route
 from shardbag.routing.split import Work, split
@@ -144,7 +144,7 @@ class Fanout:
 
     async def _gather(
         self, request: AdmittedRequest, context: CallContext, work: list[Work]
-    ) -> list[Block]:
+    ) -> list[ReplyBlock]:
         """Send each slot its work, all at once, and wait for every reply."""
         version, calls = request.version, []
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from shardbag import AsyncClient, JaggedBatch
 from shardbag.loadgen.driver import closed_loop, open_loop
 from shardbag.loadgen.tally import Tally
-from shardbag.loadgen.workload import Request
+from shardbag.loadgen.workload import RequestArrays
 
 PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9, "max": 100}
 
@@ -33,7 +33,7 @@ class Pace:
 
 async def run(
     client: AsyncClient,
-    requests: Sequence[Request],
+    requests: Sequence[RequestArrays],
     pace: Pace,
     progress: Callable[[int, Tally], None],
 ) -> Tally:
@@ -42,7 +42,7 @@ async def run(
     # The client's own deadline should end a request. The driver's is for when it does not.
     grace = pace.timeout + 1
 
-    async def send(request: Request) -> None:
+    async def send(request: RequestArrays) -> None:
         await client.lookup(
             [
                 JaggedBatch(

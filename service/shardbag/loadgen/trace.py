@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import take_runs
-from shardbag.loadgen.workload import Arrays, Feature, Request, by_weighting
+from shardbag.loadgen.workload import Arrays, Feature, RequestArrays, by_weighting
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -46,7 +46,7 @@ def read_trace(indices: Path, offsets: Path | None = None, weights: Path | None 
     return Trace(ids, starts, scores, num_features)
 
 
-def replay(trace: Trace, features: Sequence[Feature], batch_size: int) -> list[Request]:
+def replay(trace: Trace, features: Sequence[Feature], batch_size: int) -> list[RequestArrays]:
     """Cut the trace into requests, in order. Samples that do not fill a last one are left out."""
     samples = _check_layout(trace, len(features))
     _check_contents(trace, features, samples)

@@ -41,7 +41,6 @@ class Arrays(NamedTuple):
 
 RequestArrays = tuple[Arrays, ...]
 """The unweighted features, then the weighted ones. A kind that the model lacks is left out."""
-Request = RequestArrays  # The name that run.py and trace.py import.
 
 
 def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature]:

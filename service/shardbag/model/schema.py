@@ -1,18 +1,15 @@
 """What a model holds: its tables, and the outputs that they give."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
 from shardbag.base.errors import InvalidModel
-from shardbag.model.id_policy import ID_POLICIES, IdPolicyName
-from shardbag.model.id_policy import IdPolicy as _IdPolicy
+from shardbag.base.names import first_repeated
+from shardbag.model.id_policy import ID_POLICIES, IdPolicy, IdPolicyName
 
 Dtype = Literal["fp32", "fp16", "int8", "int4"]
 Pooling = Literal["sum", "mean", "none"]
-IdPolicy = IdPolicyName  # The name that checkpoints/config.py imports.
 Sharding = Literal["auto", "table_wise", "row_wise", "data_parallel"]
 
 ROW_ALIGNMENT = 16
@@ -81,7 +78,7 @@ class Table:
         return dict(zip(self.feature_names, self.position_weights, strict=False)).get(feature, ())
 
     @property
-    def id_policy(self) -> _IdPolicy:
+    def id_policy(self) -> IdPolicy:
         return ID_POLICIES[self.ids]
 
     @property
@@ -142,7 +139,3 @@ class Schema:
     def takes_weights(self, feature: str) -> bool:
         """Whether this is an id score list feature, as opposed to an id list feature."""
         return any(table.is_weighted for table in self.tables_of[feature])
-
-
-def first_repeated(names: Iterable[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)

@@ -62,6 +62,7 @@ def _plan(document: Any) -> Plan:
     return Plan(num_shards, tuple(pieces))
 
 
+# Not pydantic, whose import would add about 15% (0.1 s) to the start-up of every command.
 def _field(entry: Any, key: str, kind: type[T], where: str) -> T:
     if not isinstance(entry, dict) or key not in entry:
         raise InvalidModel(f"{where} must be an object with the key {key!r}")

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers, are_lengths_of, offsets_of
+from shardbag.base.names import first_repeated
 from shardbag.base.numbers import as_count, as_integers, as_weights
-from shardbag.model.schema import first_repeated
 from shardbag.request.variable import InverseIndices, as_inverse_indices
 
 

@@ -90,7 +90,7 @@ class RouterMetrics(Observer, Collector):
             labels=["feature", "table"],
         )
         for output in model.schema.outputs:
-            if output.table.ids == "skip":
+            if output.table.id_policy.drops_ids:
                 labels = output.feature, output.table.name
                 skipped.add_metric(labels, self._skipped[labels])
         yield from (version, replicas, planned, skipped)

@@ -29,6 +29,7 @@ from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.frames import parse
 from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Incoming
+from shardbag.transport.streams.interface import Transport
 from shardbag.v1 import embeddings_pb2, stream_pb2
 
 # As METHOD_LOOKUP, but a unary response has to carry its sequences' rows itself.
@@ -43,9 +44,9 @@ _UNARY = {
 class Router:
     """The one implementation behind the gRPC and HTTP fronts. It counts each lookup once."""
 
-    def __init__(self, settings: Settings, limits: Limits) -> None:
+    def __init__(self, settings: Settings, limits: Limits, transport: Transport) -> None:
         self.limits = limits
-        self.cluster = Cluster(settings.security, self._cluster_changed)
+        self.cluster = Cluster(settings.security, transport, self._cluster_changed)
         self.server = Server(
             "the router",
             settings,

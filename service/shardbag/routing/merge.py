@@ -14,7 +14,6 @@ from shardbag.routing.split import Work
 
 ReplyBlock = tuple[Work, Floats]
 """A kernel call, and the matrix with which its shard answered."""
-Block = ReplyBlock  # The name that fanout/fanout.py imports.
 
 
 def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:

@@ -5,8 +5,9 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidRequest
+from shardbag.base.names import first_repeated
 from shardbag.model.plan import Plan, TablePlan
-from shardbag.model.schema import Schema, Table, first_repeated
+from shardbag.model.schema import Schema, Table
 from shardbag.request.request import Signature
 
 

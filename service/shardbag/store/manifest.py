@@ -109,8 +109,8 @@ def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
     """What a release must understand to serve these tables. One that does not refuses them."""
     needs = {
         "sequences": any(table.pooling == "none" for table in schema.tables),
-        "raw_ids": any(table.ids not in ("exact", "zch") for table in schema.tables),
-        "zch": any(table.ids == "zch" for table in schema.tables),
+        "raw_ids": any(table.id_policy.mapped_by == "router" for table in schema.tables),
+        "zch": any(table.id_policy.has_id_map for table in schema.tables),
         "position_weights": any(table.position_weights for table in schema.tables),
         "row_updates": is_update,
     }
@@ -228,7 +228,7 @@ def _fits(table: Table, manifest: Manifest) -> bool:
     found = {part: held[table.name] for part, held in data.parts.items() if table.name in held}
     if manifest.parent is None:
         sizes = {"rows": table.nbytes}
-        if table.ids == "zch":
+        if table.id_policy.has_id_map:
             sizes["id_map"] = 2 * ID_BYTES * table.num_embeddings
     elif "row_ids" in found:
         count = found["row_ids"].size // ID_BYTES

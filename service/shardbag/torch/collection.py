@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.names import first_repeated
 from shardbag.model.id_map import IdMap
-from shardbag.model.schema import Table, first_repeated
+from shardbag.model.schema import Table
 from shardbag.torch.overrides import check_methods, check_weight
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from shardbag.base.errors import Error, Unavailable
 from shardbag.transport import addresses
@@ -13,7 +13,7 @@ from shardbag.transport.connection import Connection, MakeStream
 from shardbag.transport.security import Security
 from shardbag.transport.streams import grpcio
 from shardbag.transport.streams.builtin import BuiltinStream
-from shardbag.transport.streams.interface import Transport
+from shardbag.transport.streams.interface import Transport, as_transport
 
 RESOLVE_SECONDS = 1.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.025, 0.25
@@ -59,11 +59,8 @@ class Peers:
         on_open: Callable[[Connection], Coroutine[Any, Any, None]] | None = None,
         transport: Transport = "builtin",
     ) -> None:
-        if transport not in get_args(Transport):
-            valid = " or ".join(map(repr, get_args(Transport)))
-            raise Error(f"there is no transport {transport!r}; choose {valid}")
         self._path, self._security, self._on_open = path, security, on_open
-        self._uses_grpcio = transport == "grpcio"
+        self._uses_grpcio = as_transport(transport) == "grpcio"
         if self._uses_grpcio:
             grpcio.prepare()
         self.problems: dict[Address, Problem] = {}

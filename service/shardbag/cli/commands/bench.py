@@ -9,7 +9,7 @@ import typer
 
 from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.base.sizes import format_bytes
-from shardbag.cli.options.client import Connection
+from shardbag.cli.options.client import ClientOptions
 from shardbag.loadgen.shapes import SHAPES, Shape
 from shardbag.model.schema import Dtype, Schema
 
@@ -25,7 +25,7 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 
 def bench_command(
-    connection: Connection,
+    connection: ClientOptions,
     address: Annotated[
         str | None, typer.Argument(metavar="ADDRESS", help="A router's gRPC address, as HOST:PORT.")
     ] = None,

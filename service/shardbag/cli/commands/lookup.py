@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from shardbag.base.errors import Error
-from shardbag.cli.options.client import Address, Connection
+from shardbag.cli.options.client import ClientOptions, RouterAddress
 from shardbag.client.sync_client import Client
 from shardbag.request.json_lookup import read_fields, write_answer
 
 
 def lookup_command(
-    connection: Connection,
-    address: Address,
+    connection: ClientOptions,
+    address: RouterAddress,
     file: Annotated[
         str,
         typer.Argument(metavar="FILE", help="A JSON request, as for HTTP; - is standard input."),

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from shardbag.cli.options.client import option
+from shardbag.cli.options.client import TransportOption, option
 from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
 from shardbag.cli.running import run_server
 from shardbag.process.settings import Settings
 from shardbag.request.request import Limits
 from shardbag.transport.peers import targets_of
+from shardbag.transport.streams.interface import Transport
 
 if TYPE_CHECKING:
     from shardbag.router.router import Router
@@ -26,23 +27,24 @@ def router_command(
     ],
     port: Port = 50051,
     http_port: HttpPort = 8080,
+    transport: TransportOption = "builtin",
 ) -> None:
     """Run a router in front of shards, which may start before or after it."""
     settings = server.settings(port, http_port)
     targets = targets_of(shard, settings.security)
 
     async def main() -> None:
-        router = make_router(settings, limits.limits())
+        router = make_router(settings, limits.limits(), transport)
         router.cluster.peers.set_targets(targets)
         await router.run()
 
     run_server("router", server, main)
 
 
-def make_router(settings: Settings, limits: Limits) -> "Router":
+def make_router(settings: Settings, limits: Limits, transport: Transport) -> "Router":
     from shardbag.router.http import add_routes
     from shardbag.router.router import Router
 
-    router = Router(settings, limits)
+    router = Router(settings, limits, transport)
     add_routes(router)
     return router

@@ -14,7 +14,7 @@ from shardbag.base.errors import Error
 from shardbag.cli.commands.import_ import run_import
 from shardbag.cli.commands.router import make_router
 from shardbag.cli.options.checkpoint import ConfigOption, DtypeOption, PoolingOption, TrustOption
-from shardbag.cli.options.client import option
+from shardbag.cli.options.client import TransportOption, option
 from shardbag.cli.options.groups import as_arguments
 from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
 from shardbag.cli.options.shard import ShardOptions
@@ -53,6 +53,7 @@ def serve_command(
     ] = None,
     port: Port = 50051,
     http_port: HttpPort = 8080,
+    transport: TransportOption = "builtin",
     config: ConfigOption = None,
     pooling: PoolingOption = None,
     dtype: DtypeOption = None,
@@ -93,7 +94,7 @@ def serve_command(
         arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
 
         async def main() -> None:
-            router = make_router(settings, limits.limits())
+            router = make_router(settings, limits.limits(), transport)
             host = _LOOPBACK_OF.get(settings.host, settings.host)
             addresses: dict[int, str] = {}
 

@@ -7,7 +7,7 @@ import typer
 
 from shardbag.base.errors import Unavailable
 from shardbag.base.sizes import format_bytes
-from shardbag.cli.options.client import Address, Connection
+from shardbag.cli.options.client import ClientOptions, RouterAddress
 from shardbag.cli.render.text import in_columns, printable
 from shardbag.client.sync_client import Client
 
@@ -15,8 +15,8 @@ _HEADINGS = ["shard", "address", "state", "versions", "rows held", "device", "ke
 
 
 def status_command(
-    connection: Connection,
-    address: Address,
+    connection: ClientOptions,
+    address: RouterAddress,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:
     """Show a router's model and shards. Exits with 1 unless every shard has a replica."""

@@ -13,7 +13,7 @@ from shardbag.cli.options.checkpoint import (
     PoolingOption,
     TrustOption,
 )
-from shardbag.cli.options.client import Address, Connection
+from shardbag.cli.options.client import ClientOptions, RouterAddress
 from shardbag.cli.render.text import in_columns, printable
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 def verify_command(
-    connection: Connection,
-    address: Address,
+    connection: ClientOptions,
+    address: RouterAddress,
     checkpoint: CheckpointArgument,
     config: ConfigOption = None,
     pooling: PoolingOption = None,

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from shardbag.transport.security import Tls, read_token
+from shardbag.transport.streams.interface import Transport
 
-Address = Annotated[
+RouterAddress = Annotated[
     str, typer.Argument(metavar="ADDRESS", help="A router's gRPC address, as HOST:PORT.")
 ]
 
@@ -23,10 +24,15 @@ SECURITY = "Security"
 TokenFile = Annotated[
     Path | None, option("token-file", "A file that holds the bearer token.", SECURITY)
 ]
+TransportOption = Annotated[
+    Transport, option("transport", "What carries outgoing calls. grpcio can use an HTTP proxy.")
+]
 
 
 @dataclass(frozen=True)
-class Connection:
+class ClientOptions:
+    """The flags that say how a command connects to a router."""
+
     tls: Annotated[
         bool, option("tls", "Use TLS. Any other --tls option implies this.", SECURITY)
     ] = False
@@ -41,10 +47,12 @@ class Connection:
         str | None, option("tls-server-name", "The name in the servers' certificates.", SECURITY)
     ] = None
     token_file: TokenFile = None
+    transport: TransportOption = "builtin"
 
     def client_options(self) -> dict[str, Any]:
         tls = self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name
         return {
             "tls": Tls(*tls) if self.tls or any(tls) else None,
             "token": read_token(self.token_file) if self.token_file else None,
+            "transport": self.transport,
         }

@@ -44,6 +44,8 @@ def _seconds(name: str, text: str) -> Any:
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The flags that routers and shards share."""
+
     host: Annotated[str, option("host", "The address to listen on.")] = Settings.host
     tls_cert: Annotated[
         Path | None,
@@ -103,6 +105,8 @@ class ServerOptions:
 
 @dataclass(frozen=True)
 class LimitOptions:
+    """The flags that set a router's `Limits`."""
+
     max_request_bytes: Annotated[
         int, _size("max-request-bytes", "The largest request.", most=2**30)
     ] = Limits.max_request_bytes

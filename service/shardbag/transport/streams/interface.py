@@ -1,13 +1,22 @@
 """What a `Connection` needs of a streaming gRPC call, whichever library carries it."""
 
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from grpc import StatusCode
+
+from shardbag.base.errors import Error
 
 Transport = Literal["builtin", "grpcio"]
 """Our own HTTP/2 client, which costs less CPU, or grpcio's, which can use an HTTP proxy."""
 
 WRONG_PORT_HINT = "(is it a gRPC port, and do both ends agree on TLS?)"
+
+
+def as_transport(name: Transport) -> Transport:
+    if name not in get_args(Transport):
+        valid = " or ".join(map(repr, get_args(Transport)))
+        raise Error(f"there is no transport {name!r}; choose {valid}")
+    return name
 
 
 class Reader(Protocol):
