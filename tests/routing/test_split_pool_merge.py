@@ -19,7 +19,7 @@ from shardbag.routing.split import split
 from shardbag.store.directory import ModelDirectory
 from shardbag.v1.shards_pb2 import PoolRequest
 from shardbag_shards.server import workers
-from shardbag_shards.versions.loading import Hardware, load
+from shardbag_shards.versions.loaded_version import Hardware, load
 from tests.support.models import Reference
 from tests.support.pooling import pool_as_a_shard
 from tests.support.torchrec_reference import pool_with_torchrec

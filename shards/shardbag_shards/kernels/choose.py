@@ -20,9 +20,9 @@ from shardbag_shards.kernels.interface import (
     WritablePooler,
 )
 from shardbag_shards.kernels.kernel import Kernel
-from shardbag_shards.kernels.remap import with_room
+from shardbag_shards.kernels.remap import with_spare_rows
 from shardbag_shards.kernels.self_check import self_check
-from shardbag_shards.kernels.spare_rows import Room
+from shardbag_shards.kernels.spare_rows import SpareRows
 from shardbag_shards.kernels.upload import upload
 
 log = logging.getLogger(__name__)
@@ -37,19 +37,21 @@ def choose_device(choice: DeviceChoice, gpu: int) -> torch.device:
     return torch.device("cpu")
 
 
-def open_on_host(
+def open_host_pooler(
     buffer: NDArray[np.uint8],
     pieces: Sequence[StoredPiece],
     kernel: KernelChoice,
-    room: Room | None = None,
+    spare_rows: SpareRows | None = None,
 ) -> WritablePooler:
     """Pool from the mapped file. The interpreter is far too slow for `auto` to fall back on."""
     if torch.cuda.is_available():
         # FBGEMM would pin each result, and so start CUDA in a shard that was told not to use it.
         os.environ.setdefault("FBGEMM_TBE_CPU_OUTPUT_DISABLE_PINNED_MEMORY", "1")
     laid_out, placed = buffer, pieces
-    if room is not None:
-        laid_out, placed = with_room(buffer, pieces, room.rows_for(pieces, on_gpu=False))
+    if spare_rows is not None:
+        laid_out, placed = with_spare_rows(
+            buffer, pieces, spare_rows.counts_for(pieces, on_gpu=False)
+        )
     rows = view_rows(laid_out)
 
     def start(name: str) -> WritablePooler:
@@ -66,11 +68,11 @@ def open_gpu_pooler(
     pieces: Sequence[StoredPiece],
     kernel: KernelChoice,
     device: torch.device,
-    room: Room | None = None,
+    spare_rows: SpareRows | None = None,
 ) -> WritablePooler:
     """Pool from a copy on `device`. The self-check reads `buffer`, so it checks the copy too."""
-    if room is not None:
-        counts = zip(pieces, room.rows_for(pieces, on_gpu=True), strict=True)
+    if spare_rows is not None:
+        counts = zip(pieces, spare_rows.counts_for(pieces, on_gpu=True), strict=True)
         pieces = [piece.with_spare(piece.rows, count) for piece, count in counts]
 
     def start(name: str) -> WritablePooler:

@@ -29,23 +29,23 @@ class GpuPooler:
         self.kernel, self.pieces = kernel.name, kernel.pieces
         self._kernel, self._device = kernel, device
         self._prepare = lru_cache(PREPARED_LIMIT)(kernel.prepare)
-        self._idle: deque[_Slot] = deque()
+        self._idle: deque[_Workspace] = deque()
 
     def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
         if not jobs:
             return []
         with gpu_errors(self._device):
             try:
-                slot = self._idle.pop()
+                workspace = self._idle.pop()
             except IndexError:
-                slot = _Slot(self._device)
+                workspace = _Workspace(self._device)
             try:
                 # This list outlives the GPU's work, so a call that another thread pushes out of
                 # the cache does not lose its tensors meanwhile.
                 calls = [self._prepare(job.bags.pieces) for job in jobs]
-                return slot.pool(calls, jobs)
+                return workspace.pool(calls, jobs)
             finally:
-                self._idle.append(slot)
+                self._idle.append(workspace)
 
     def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
         with gpu_errors(self._device):
@@ -81,7 +81,7 @@ def gpu_errors(device: torch.device) -> Iterator[None]:
         raise
 
 
-class _Slot:
+class _Workspace:
     """What one call has to itself. On its own stream, its copies overlap other calls' kernels."""
 
     def __init__(self, device: torch.device) -> None:
@@ -125,7 +125,7 @@ class _Slot:
         ]
 
     def _copy_out(self, sums: Sequence[Tensor]) -> list[NDArray[np.uint8]]:
-        """Each result's bytes, valid once the stream is idle and until the slot's next call."""
+        """Each result's bytes, valid once the stream is idle and until the workspace's next call."""
         parts = [tensor.view(-1).view(torch.uint8) for tensor in sums]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         host = self._outputs.take(joined.numel()).copy_(joined, non_blocking=True)

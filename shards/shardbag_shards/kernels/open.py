@@ -14,7 +14,7 @@ from shardbag_shards.kernels.interface import (
     StoredPiece,
     WritablePooler,
 )
-from shardbag_shards.kernels.spare_rows import Room
+from shardbag_shards.kernels.spare_rows import SpareRows
 
 _FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
 
@@ -26,7 +26,7 @@ def open_pooler(
     device: DeviceChoice,
     kernel: KernelChoice,
     gpu: int = 0,
-    room: Room | None = None,
+    spare_rows: SpareRows | None = None,
 ) -> WritablePooler:
     """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
 
@@ -34,14 +34,14 @@ def open_pooler(
     multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
     """
     check_installed(device, kernel)
-    from shardbag_shards.kernels.choose import choose_device, open_gpu_pooler, open_on_host
+    from shardbag_shards.kernels.choose import choose_device, open_gpu_pooler, open_host_pooler
 
     chosen = choose_device(device, gpu)
     if chosen.type == "cuda":
-        return open_gpu_pooler(buffer, pieces, kernel, chosen, room)
+        return open_gpu_pooler(buffer, pieces, kernel, chosen, spare_rows)
     # Triton alone passed the first check if a GPU was still possible.
     check_installed("cpu", kernel)
-    return open_on_host(buffer, tuple(pieces), kernel, room)
+    return open_host_pooler(buffer, tuple(pieces), kernel, spare_rows)
 
 
 def check_installed(device: DeviceChoice, kernel: KernelChoice) -> None:

@@ -25,13 +25,13 @@ _FAILED = ctypes.c_void_p(-1).value
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def with_room(
-    buffer: NDArray[np.uint8], pieces: Sequence[StoredPiece], room: Sequence[int]
+def with_spare_rows(
+    buffer: NDArray[np.uint8], pieces: Sequence[StoredPiece], counts: Sequence[int]
 ) -> tuple[NDArray[np.uint8], list[StoredPiece]]:
     """The new buffer, and where each piece lies in it. Spare rows take memory once written."""
     source = buffer.ctypes.data
     placed, end = [], 0
-    for piece, count in zip(pieces, room, strict=True):
+    for piece, count in zip(pieces, counts, strict=True):
         # A large piece keeps its place within a huge page, in case the file is mapped with those.
         unit = _HUGE_PAGE if piece.nbytes >= _HUGE_PAGE else _PAGE
         offset = _round_up(end, unit) + (source + piece.offset) % unit

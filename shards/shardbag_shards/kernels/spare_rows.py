@@ -14,13 +14,13 @@ _MOST_COPIES = 1024
 
 
 @dataclass(frozen=True)
-class Room:
+class SpareRows:
     gpu_share: float = DEFAULT_GPU_SHARE
     """On a GPU: the room, as a share of the pieces' bytes."""
     extra_rows: Sequence[int] = ()
     """For each piece, what the updates that exist already will take."""
 
-    def rows_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
+    def counts_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
         """Half is shared out by size, and half evenly, since small tables change most often."""
         held = sum(piece.nbytes for piece in pieces)
         if on_gpu:

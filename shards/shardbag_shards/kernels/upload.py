@@ -15,7 +15,7 @@ from shardbag_shards.kernels.interface import DoesNotFit, StoredPiece
 log = logging.getLogger(__name__)
 
 PIECE_ALIGNMENT = 128
-SPARE_BYTES = 128
+PADDING_BYTES = 128
 CHUNK_BYTES = 64 * 2**20
 _SECONDS_BETWEEN_REPORTS = 2.0
 
@@ -26,7 +26,7 @@ def lay_out(pieces: Sequence[StoredPiece]) -> tuple[list[StoredPiece], int]:
     for piece in pieces:
         placed.append(replace(piece, offset=end))
         end += -(-piece.nbytes_with_spare // PIECE_ALIGNMENT) * PIECE_ALIGNMENT
-    return placed, end + SPARE_BYTES
+    return placed, end + PADDING_BYTES
 
 
 def upload(

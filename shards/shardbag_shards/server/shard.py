@@ -21,10 +21,10 @@ from shardbag_shards.kernels.interface import DeviceFault, Pooler
 from shardbag_shards.kernels.open import check_installed
 from shardbag_shards.server.metrics import ShardMetrics
 from shardbag_shards.server.report import describe_versions
-from shardbag_shards.server.validation import MAX_PIECES_PER_CALL, Checked
+from shardbag_shards.server.validation import MAX_PIECES_PER_CALL, CheckedJob
 from shardbag_shards.server.workers import Workers
+from shardbag_shards.versions.loaded_version import Hardware, LoadedVersion, Planning
 from shardbag_shards.versions.loader import Loader
-from shardbag_shards.versions.loading import Hardware, Loaded, Planning
 from shardbag_shards.versions.manager import RetentionSettings, VersionManager
 
 
@@ -72,8 +72,8 @@ class Shard:
         self._workers = Workers(hardware.threads, self._metrics.kernel.observe)
 
     async def run(self) -> None:
-        self.server.spawn(self._versions.watch())
-        self.server.spawn(self._versions.keep(self.server.is_ready))
+        self.server.spawn(self._versions.watch_directory())
+        self.server.spawn(self._versions.load_and_drop(self.server.is_ready))
         await self.server.run()
 
     def _announce_change(self) -> None:
@@ -83,11 +83,11 @@ class Shard:
         if call.method == stream_pb2.METHOD_POOL:
             return self._pool(call)
         if call.method == stream_pb2.METHOD_STATUS:
-            self._versions.lease(parse(shards_pb2.StatusRequest, call.request))
+            self._versions.record_leases(parse(shards_pb2.StatusRequest, call.request))
             return ReplyBody(self._status().SerializeToString())
         if call.method == stream_pb2.METHOD_DESCRIBE:
             wanted = parse(shards_pb2.DescribeRequest, call.request)
-            model = self._held(wanted.version_uid, wanted.plan_id, self._slot).model
+            model = self._find_version(wanted.version_uid, wanted.plan_id, self._slot).model
             return ReplyBody(encode_model(model).SerializeToString())
         raise InvalidRequest(f"a shard has no method {call.method}")
 
@@ -106,7 +106,7 @@ class Shard:
         return self._answer(call, started, work, blocks)
 
     async def _pool_on_threads(
-        self, call: Incoming, started: float, pooler: Pooler, work: list[Checked]
+        self, call: Incoming, started: float, pooler: Pooler, work: list[CheckedJob]
     ) -> ReplyBody:
         try:
             blocks = await self._workers.pool(pooler, work, call.context.deadline)
@@ -115,11 +115,11 @@ class Shard:
             raise
         return self._answer(call, started, work, blocks)
 
-    def _admit(self, call: Incoming, started: float) -> tuple[Pooler, list[Checked]]:
+    def _admit(self, call: Incoming, started: float) -> tuple[Pooler, list[CheckedJob]]:
         admission = self.server.admission
         admission.check(len(call.request))
         request = parse(shards_pb2.PoolRequest, call.request)
-        loaded = self._held(request.version_uid, request.plan_id, request.slot)
+        loaded = self._find_version(request.version_uid, request.plan_id, request.slot)
         if not 0 < len(request.bags) <= MAX_PIECES_PER_CALL:
             raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
         work = [loaded.validator.check(decode_bags(bags)) for bags in request.bags]
@@ -130,7 +130,7 @@ class Shard:
         return loaded.pooler, work
 
     def _answer(
-        self, call: Incoming, started: float, work: list[Checked], blocks: list[memoryview]
+        self, call: Incoming, started: float, work: list[CheckedJob], blocks: list[memoryview]
     ) -> ReplyBody:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
@@ -143,7 +143,7 @@ class Shard:
             self.server.stop(error)
             raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
 
-    def _held(self, version_uid: str, plan_id: str, slot: int) -> Loaded:
+    def _find_version(self, version_uid: str, plan_id: str, slot: int) -> LoadedVersion:
         loaded = self._versions.by_uid.get(version_uid)
         if loaded is None or loaded.model.plan.id != plan_id or slot != self._slot:
             raise Unavailable(

@@ -17,7 +17,7 @@ from shardbag_shards.kernels.interface import Job, StoredPiece
 MAX_PIECES_PER_CALL = 65_536
 
 
-class Checked(NamedTuple):
+class CheckedJob(NamedTuple):
     job: Job
     result_bytes: int
     work_bytes: int
@@ -37,7 +37,7 @@ class Validator:
         self._pieces = pieces
         self._select = lru_cache(256)(partial(_select, pieces, id_maps))
 
-    def check(self, bags: Bags) -> Checked:
+    def check(self, bags: Bags) -> CheckedJob:
         selection = self._select(bags.pieces)
         lengths, count, size = bags.lengths, len(bags.ids), bags.batch_size
         if not size or len(lengths) != size * len(bags.pieces):
@@ -66,7 +66,7 @@ class Validator:
             raise InvalidRequest("a sparse block is float32, and its pieces share one dim")
         result_bytes = size * selection.width * (2 if bags.half else 4)
         work_bytes = result_bytes + count * selection.largest_row_bytes
-        return Checked(Job(bags, offsets.astype(np.int32)), result_bytes, work_bytes)
+        return CheckedJob(Job(bags, offsets.astype(np.int32)), result_bytes, work_bytes)
 
 
 def _select(

@@ -15,7 +15,7 @@ from shardbag.base.errors import DeadlineExceeded
 from shardbag.base.jagged import offsets_of, take_runs
 from shardbag.transport.frames import raw_bytes
 from shardbag_shards.kernels.interface import Job, Pooler
-from shardbag_shards.server.validation import Checked
+from shardbag_shards.server.validation import CheckedJob
 
 # Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
 INLINE_BYTES = 8 * 2**20
@@ -39,7 +39,7 @@ class Workers:
         self._on_kernel_time = on_kernel_time
 
     def pool_if_small(
-        self, pooler: Pooler, work: Sequence[Checked], deadline: float, lookups: int = 1
+        self, pooler: Pooler, work: Sequence[CheckedJob], deadline: float, lookups: int = 1
     ) -> list[memoryview] | None:
         """The blocks of the reply, in order, if the work is not worth a hand-over."""
         # Two lookups that came as one hold up the loop no longer than they would have apart.
@@ -49,7 +49,7 @@ class Workers:
         return None
 
     async def pool(
-        self, pooler: Pooler, work: Sequence[Checked], deadline: float
+        self, pooler: Pooler, work: Sequence[CheckedJob], deadline: float
     ) -> list[memoryview]:
         """The blocks of the reply, in order, from the threads."""
         if _is_cpu_fbgemm(pooler):
@@ -106,7 +106,7 @@ def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:
     return sums.reshape(len(lengths), -1).take(has_ids, axis=0)
 
 
-def _cut(item: Checked) -> list[_Chunk]:
+def _cut(item: CheckedJob) -> list[_Chunk]:
     size = item.job.bags.batch_size
     count = min(size, -(-item.work_bytes // CHUNK_BYTES))
     cuts = [size * part // count for part in range(count + 1)]

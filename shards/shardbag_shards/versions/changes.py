@@ -9,12 +9,12 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.updates import read_update
 from shardbag_shards.kernels.interface import WritablePooler
-from shardbag_shards.versions.overlay import Change, Indices
+from shardbag_shards.versions.overlay import Indices, RowChange
 
 
 def changes_in(
     directory: ModelDirectory, update: Manifest, pieces: Sequence[Piece]
-) -> dict[int, Change]:
+) -> dict[int, RowChange]:
     """By the position of each piece that the update touches."""
     tables, changes = read_update(directory, update), {}
     for at, piece in enumerate(pieces):
@@ -22,7 +22,7 @@ def changes_in(
             ids, rows = tables[piece.table]
             first, stop = ids.searchsorted([piece.start, piece.stop])
             if first < stop:
-                changes[at] = Change(ids[first:stop] - piece.start, rows[first:stop])
+                changes[at] = RowChange(ids[first:stop] - piece.start, rows[first:stop])
     return changes
 
 
@@ -32,12 +32,12 @@ def changes_that_undo(
     kept: Sequence[Manifest],
     pieces: Sequence[Piece],
     pooler: WritablePooler,
-) -> dict[int, Change]:
+) -> dict[int, RowChange]:
     """The rows that the `undone` updates touched, as the `kept` ones before them left them."""
     restored = {}
     for at, touched in _ids_touched(directory, undone, pieces).items():
         ids = np.unique(np.concatenate(touched))
-        restored[at] = Change(ids, pooler.read(at, ids))
+        restored[at] = RowChange(ids, pooler.read(at, ids))
     for update in kept:
         for at, change in changes_in(directory, update, pieces).items():
             if at in restored:

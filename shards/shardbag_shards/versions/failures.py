@@ -31,7 +31,7 @@ def file_states(directory: ModelDirectory, version: int) -> FileStates:
 
 
 @dataclass
-class Failure:
+class LoadFailure:
     error: Error
     files: FileStates
     """As they were before the try."""
@@ -44,9 +44,9 @@ class Failure:
         return isinstance(self.error, DoesNotFit)
 
 
-class Failures:
+class LoadFailures:
     def __init__(self) -> None:
-        self.by_version: dict[VersionId, Failure] = {}
+        self.by_version: dict[VersionId, LoadFailure] = {}
 
     def add(
         self, version: VersionId, error: Error, files: FileStates, seconds_spent: float
@@ -56,7 +56,7 @@ class Failures:
         if last is not None and last.files == files:
             pause = min(2 * last.pause, _LONGEST_PAUSE_SECONDS)
         retry_at = time.monotonic() + max(pause, _PAUSE_PER_SECOND_SPENT * seconds_spent)
-        self.by_version[version] = Failure(
+        self.by_version[version] = LoadFailure(
             error, files, pause, retry_at, last.logged if last else ""
         )
 
@@ -72,7 +72,7 @@ class Failures:
             if failure.lacks_memory:
                 failure.retry_at = 0.0
 
-    def files_are(self, version: VersionId, files: FileStates) -> None:
+    def retry_if_files_changed(self, version: VersionId, files: FileStates) -> None:
         if (failure := self.by_version.get(version)) and failure.files != files:
             failure.retry_at = 0.0
 

@@ -10,9 +10,9 @@ MAX_LEASES_PER_CALLER = 1024
 _LONGEST_SECONDS = 600.0
 
 
-class Leases:
+class LeaseTable:
     def __init__(self) -> None:
-        self.has_been_asked = False
+        self.has_heard_from_a_caller = False
         self._by_caller: dict[str, list[tuple[float, Lease]]] = {}
 
     def replace(self, caller: str, leases: Iterable[Lease]) -> bool:
@@ -24,7 +24,7 @@ class Leases:
                 f"a caller may hold {MAX_LEASES_PER_CALLER} leases, not {len(timed)}"
             )
         before, self._by_caller[caller] = self._by_caller.get(caller), timed
-        self.has_been_asked = True
+        self.has_heard_from_a_caller = True
         return before is None or [each for _, each in before] != [each for _, each in timed]
 
     def active(self) -> list[Lease]:

@@ -19,15 +19,15 @@ from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
 from shardbag_shards.versions.background import in_background
 from shardbag_shards.versions.changes import changes_in, changes_that_undo, spare_rows_for
-from shardbag_shards.versions.loading import Hardware, Loaded, Planning, load
-from shardbag_shards.versions.overlay import OutOfRoom
-from shardbag_shards.versions.policy import MAX_SPARE_VERSIONS
+from shardbag_shards.versions.loaded_version import Hardware, LoadedVersion, Planning, load
+from shardbag_shards.versions.overlay import OutOfSpareRows
+from shardbag_shards.versions.policy import MAX_UNUSED_VERSIONS
 
 log = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
-    loaded: list[Loaded]
+class LoadOutcome(NamedTuple):
+    loaded: list[LoadedVersion]
     """The version and some on the way to it; after a failure, those that came before it."""
     error: Error | None
     ruled_out: list[int]
@@ -45,23 +45,25 @@ class Loader:
         self.model = self._first_model()
         """The one that was planned last. Every version must have its id."""
 
-    def load(self, version: VersionId, held: Sequence[Loaded], is_urgent: bool) -> Outcome:
+    def load(
+        self, version: VersionId, held: Sequence[LoadedVersion], is_urgent: bool
+    ) -> LoadOutcome:
         chain: list[Manifest] = []
-        reached: deque[Loaded] = deque()
+        reached: deque[LoadedVersion] = deque()
         try:
             chain = self._chain(version)
             extra_rows: list[int] = []
             start = self._best_start(held, chain)
             while True:
                 # Other shards may stop at any of the updates, and routers need one in common.
-                reached = deque(maxlen=1 if start is None else MAX_SPARE_VERSIONS)
+                reached = deque(maxlen=1 if start is None else MAX_UNUSED_VERSIONS)
                 if start is None:
                     start = self._load_full(chain[0], held, extra_rows, is_urgent)
                     reached.append(start)
                 try:
                     reached.extend(self._follow(start, chain))
-                    return Outcome(list(reached), None, [])
-                except OutOfRoom as error:
+                    return LoadOutcome(list(reached), None, [])
+                except OutOfSpareRows as error:
                     if extra_rows:
                         raise
                     log.warning("%s; loading version %d afresh, with more", error, version.number)
@@ -70,7 +72,7 @@ class Loader:
         except Exception as error:
             good = reached[-1].model.version if reached else 0
             ruled_out = [link.version for link in chain if link.version > good]
-            return Outcome(list(reached), _without_frames(error), ruled_out or [version.number])
+            return LoadOutcome(list(reached), _without_frames(error), ruled_out or [version.number])
 
     def _chain(self, version: VersionId) -> list[Manifest]:
         chain = self._directory.chain(version.number)
@@ -81,7 +83,9 @@ class Loader:
             )
         return chain
 
-    def _best_start(self, held: Sequence[Loaded], chain: list[Manifest]) -> Loaded | None:
+    def _best_start(
+        self, held: Sequence[LoadedVersion], chain: list[Manifest]
+    ) -> LoadedVersion | None:
         """The latest copy of the chain's full version, if it can be taken to the chain's end."""
         kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
         if (start := max(kin, key=lambda each: each.copy.number, default=None)) is None:
@@ -91,9 +95,13 @@ class Loader:
         return start if all(self._directory.files.exists(u.data_path) for u in to_undo) else None
 
     def _load_full(
-        self, manifest: Manifest, held: Sequence[Loaded], extra_rows: list[int], is_urgent: bool
-    ) -> Loaded:
-        def work() -> Loaded:
+        self,
+        manifest: Manifest,
+        held: Sequence[LoadedVersion],
+        extra_rows: list[int],
+        is_urgent: bool,
+    ) -> LoadedVersion:
+        def work() -> LoadedVersion:
             model = self._plan(manifest)
             self._check_memory(model, held)
             return load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
@@ -109,7 +117,7 @@ class Loader:
                 f"restart the replicas one at a time to change over ({error})"
             ) from None
 
-    def _follow(self, start: Loaded, chain: list[Manifest]) -> Iterator[Loaded]:
+    def _follow(self, start: LoadedVersion, chain: list[Manifest]) -> Iterator[LoadedVersion]:
         """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
         copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
         shared = _shared_links(copy.chain, chain)
@@ -138,7 +146,7 @@ class Loader:
         self.model = self._planning.model(manifest, like=self.model)
         return self.model
 
-    def _check_memory(self, model: Model, held: Sequence[Loaded]) -> None:
+    def _check_memory(self, model: Model, held: Sequence[LoadedVersion]) -> None:
         limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model))
         copies = {each.copy: each.model for each in held}.items()
         used = sum(copy.overlay.nbytes + self._row_and_map_bytes(its)[1] for copy, its in copies)
@@ -183,7 +191,7 @@ def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
     return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
 
 
-def _version_of(start: Loaded, manifest: Manifest) -> Loaded:
+def _version_of(start: LoadedVersion, manifest: Manifest) -> LoadedVersion:
     """A row update keeps all but the rows: plan, checks and prepared kernel calls."""
     model = replace(
         start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires

@@ -13,11 +13,11 @@ from shardbag.store.activations import Activation, VersionId
 from shardbag.store.directory import ModelDirectory
 from shardbag.v1.shards_pb2 import Lease, StatusRequest
 from shardbag_shards.kernels.interface import DeviceFault
-from shardbag_shards.versions.failures import Failures, file_states
-from shardbag_shards.versions.leases import Leases
+from shardbag_shards.versions.failures import LoadFailures, file_states
+from shardbag_shards.versions.leases import LeaseTable
+from shardbag_shards.versions.loaded_version import LoadedVersion
 from shardbag_shards.versions.loader import Loader, older_versions
-from shardbag_shards.versions.loading import Loaded
-from shardbag_shards.versions.policy import Drop, Held, Load, Snapshot, next_action
+from shardbag_shards.versions.policy import Drop, HeldVersion, Load, PolicyInput, next_action
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +45,23 @@ class VersionManager:
         self._directory, self._loader, self._retention = directory, loader, retention
         self._on_change = on_change
         self.wanted = directory.wanted()
-        self.held: dict[VersionId, Loaded] = {}
-        self.by_uid: dict[str, Loaded] = {}
+        self.held: dict[VersionId, LoadedVersion] = {}
+        self.by_uid: dict[str, LoadedVersion] = {}
         self.withdrawn: set[VersionId] = set()
         """Held versions that the directory has gone back on, or has given another's number."""
         self.loading: VersionId | None = None
-        self.failures = Failures()
+        self.failures = LoadFailures()
         self.directory_problem = ""
-        self._leases = Leases()
+        self._leases = LeaseTable()
         self._needed_at: dict[VersionId, float] = {}
-        self._last_needs: set[VersionId] = set()
+        self._last_needed: set[VersionId] = set()
         self._fallbacks = older_versions(directory, self.wanted.version)
         self._has_loaded = False
         has_choice = self.wanted.version > 1 or self.wanted.is_pinned
         self._listen_until = time.monotonic() + (_LISTEN_SECONDS if has_choice else 0)
         self._wake = asyncio.Event()
 
-    def lease(self, request: StatusRequest) -> None:
+    def record_leases(self, request: StatusRequest) -> None:
         is_ours = request.model_id in ("", self._loader.model.id)
         if is_ours and self._leases.replace(request.caller, request.leases):
             self._wake.set()
@@ -70,19 +70,19 @@ class VersionManager:
         """A rolling restart stops the next replica once this one is ready to take its lookups."""
         if not self.held:
             return f"loading version {(self.loading or self.wanted.id).number}"
-        if not self._leases.has_been_asked and time.monotonic() < self._listen_until:
+        if not self._leases.has_heard_from_a_caller and time.monotonic() < self._listen_until:
             return "waiting to hear which versions routers use"
         for lease in self._leases.active():
             if lease.version_uid in self.by_uid:
                 continue
-            if failure := self.failures.by_version.get(_leased(lease)):
+            if failure := self.failures.by_version.get(_leased_id(lease)):
                 if lease.is_current:
                     return f"a router serves version {lease.version}, but: {failure.error}"
             else:
                 return f"loading version {lease.version}, which a router uses"
         return ""
 
-    async def watch(self) -> None:
+    async def watch_directory(self) -> None:
         while True:
             await asyncio.sleep(self._retention.poll_seconds)
             wanted, problem, held = self.wanted, "", set(self.held)
@@ -104,15 +104,15 @@ class VersionManager:
                 self.wanted, self.directory_problem = wanted, problem
                 self._wake.set()
                 self._on_change()
-            for version in self.failures.paused() & self._needs():
+            for version in self.failures.paused() & self._needed_versions():
                 files = await asyncio.to_thread(file_states, self._directory, version.number)
-                self.failures.files_are(version, files)
+                self.failures.retry_if_files_changed(version, files)
 
-    async def keep(self, is_ready: asyncio.Event) -> None:
+    async def load_and_drop(self, is_ready: asyncio.Event) -> None:
         """Raises if no version at all can be loaded at the start, or if the GPU fails."""
         while True:
             self._wake.clear()
-            action = next_action(self._snapshot())
+            action = next_action(self._policy_input())
             if isinstance(action, Drop):
                 await self._drop(action.versions)
                 continue
@@ -123,33 +123,33 @@ class VersionManager:
                 continue
             if not self._has_loaded:
                 raise self.failures.by_version[self.wanted.id].error
-            self.failures.keep_only(self._needs())
+            self.failures.keep_only(self._needed_versions())
             self.failures.log_new()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_SECONDS):
                     await self._wake.wait()
 
-    def _needs(self) -> set[VersionId]:
-        return {self.wanted.id, *map(_leased, self._leases.active())}
+    def _needed_versions(self) -> set[VersionId]:
+        return {self.wanted.id, *map(_leased_id, self._leases.active())}
 
-    def _note_needs(self) -> float:
+    def _mark_needed(self) -> float:
         """What was needed at the last look counts too: a long load may have come in between."""
-        now, needs = time.monotonic(), self._needs()
-        self._needed_at.update(dict.fromkeys((needs | self._last_needs) & self.held.keys(), now))
-        self._last_needs = needs
+        now, needs = time.monotonic(), self._needed_versions()
+        self._needed_at.update(dict.fromkeys((needs | self._last_needed) & self.held.keys(), now))
+        self._last_needed = needs
         return now
 
-    def _snapshot(self) -> Snapshot:
-        now, leases, failures = self._note_needs(), self._leases.active(), self.failures.by_version
-        return Snapshot(
+    def _policy_input(self) -> PolicyInput:
+        now, leases, failures = self._mark_needed(), self._leases.active(), self.failures.by_version
+        return PolicyInput(
             wanted=self.wanted.id,
             held={
-                version: Held(loaded.copy.number, now - self._needed_at[version])
+                version: HeldVersion(loaded.copy.number, now - self._needed_at[version])
                 for version, loaded in self.held.items()
             },
             keep_seconds=self._retention.keep_previous_seconds,
-            leased=set(map(_leased, leases)),
-            urgent={_leased(lease) for lease in leases if lease.is_urgent},
+            leased=set(map(_leased_id, leases)),
+            urgent={_leased_id(lease) for lease in leases if lease.is_urgent},
             # At the start each is tried once, so that a shard with nothing to load comes to an end.
             failed=self.failures.paused() if self._has_loaded else set(failures),
             too_large={version for version, failure in failures.items() if failure.lacks_memory},
@@ -158,7 +158,9 @@ class VersionManager:
 
     async def _load(self, version: VersionId) -> None:
         self.loading, started = version, time.monotonic()
-        is_urgent = version in [_leased(each) for each in self._leases.active() if each.is_urgent]
+        is_urgent = version in [
+            _leased_id(each) for each in self._leases.active() if each.is_urgent
+        ]
         files = await asyncio.to_thread(file_states, self._directory, version.number)
         held = list(self.held.values())
         outcome = await asyncio.to_thread(self._loader.load, version, held, is_urgent)
@@ -183,7 +185,7 @@ class VersionManager:
             self.failures.add(version, error, files, time.monotonic() - started)
         self._on_change()
 
-    def _hold(self, loaded: Loaded) -> None:
+    def _hold(self, loaded: LoadedVersion) -> None:
         version = loaded.id
         self.withdrawn |= {other for other in self.held if other.number == version.number}
         self.withdrawn.discard(version)
@@ -203,7 +205,7 @@ class VersionManager:
         self.failures.memory_was_freed()
 
 
-def _leased(lease: Lease) -> VersionId:
+def _leased_id(lease: Lease) -> VersionId:
     return VersionId(lease.version, lease.version_uid)
 
 

@@ -21,14 +21,14 @@ from shardbag_shards.kernels.remap import reserve
 Indices = NDArray[np.int64]
 
 
-class Change(NamedTuple):
+class RowChange(NamedTuple):
     """Distinct rows of one piece, counted from its start, and their packed values."""
 
     ids: Indices
     rows: NDArray[np.uint8]
 
 
-class OutOfRoom(Error):
+class OutOfSpareRows(Error):
     """A piece has too few spare places left. The update was not applied."""
 
 
@@ -69,13 +69,15 @@ class Overlay:
         self._readers.append((self._generation, weakref.ref(reader)))
         return reader
 
-    def apply(self, changes: Mapping[int, Change]) -> None:
+    def apply(self, changes: Mapping[int, RowChange]) -> None:
         """Change rows of some pieces: all of them, or on any error none."""
         self._reclaim()
         places = {at: self._free[at].peek(len(change.ids)) for at, change in changes.items()}
         for at, change in changes.items():
             if len(places[at]) < len(change.ids):
-                raise OutOfRoom(f"table {self.pooler.pieces[at].table!r} has no spare rows left")
+                raise OutOfSpareRows(
+                    f"table {self.pooler.pieces[at].table!r} has no spare rows left"
+                )
         for at, change in changes.items():
             self.pooler.write(at, places[at], change.rows)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from shardbag.store.activations import VersionId
 
 # Versions that nobody needs are kept for a time, but only this many.
-MAX_SPARE_VERSIONS = 64
+MAX_UNUSED_VERSIONS = 64
 
 
-class Held(NamedTuple):
+class HeldVersion(NamedTuple):
     copy: int
     """Names the copy of the rows that it reads. Row updates share their full version's."""
     idle_seconds: float
@@ -18,9 +18,9 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PolicyInput:
     wanted: VersionId
-    held: Mapping[VersionId, Held]
+    held: Mapping[VersionId, HeldVersion]
     keep_seconds: float
     leased: Set[VersionId] = frozenset()
     urgent: Set[VersionId] = frozenset()
@@ -41,40 +41,44 @@ class Drop(NamedTuple):
     versions: list[VersionId]
 
 
-def next_action(now: Snapshot) -> Load | Drop | None:
-    needs = [*sorted(now.urgent, reverse=True), now.wanted, *sorted(now.leased, reverse=True)]
-    spare = [version for version in now.held if version not in needs]
-    if expired := _expired(now, spare):
+def next_action(state: PolicyInput) -> Load | Drop | None:
+    needs = [*sorted(state.urgent, reverse=True), state.wanted, *sorted(state.leased, reverse=True)]
+    unused = [version for version in state.held if version not in needs]
+    if expired := _expired(state, unused):
         return Drop(expired)
     for version in needs:
-        if version in now.held:
+        if version in state.held:
             continue
-        if version not in now.failed:
+        if version not in state.failed:
             return Load(version)
-        if version in now.too_large and (room := _room_for(version, now, spare)):
-            return Drop(room)
-    return next((Load(version) for version in now.fallbacks if version not in now.failed), None)
+        if version in state.too_large and (to_drop := _to_drop_for(version, state, unused)):
+            return Drop(to_drop)
+    return next((Load(version) for version in state.fallbacks if version not in state.failed), None)
 
 
-def _expired(now: Snapshot, spare: list[VersionId]) -> list[VersionId]:
+def _expired(state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:
     """Spare versions may keep one copy of the rows alive, besides those that are in use."""
-    latest_first = sorted(sorted(spare, reverse=True), key=lambda each: now.held[each].idle_seconds)
+    latest_first = sorted(
+        sorted(unused, reverse=True), key=lambda each: state.held[each].idle_seconds
+    )
     kept = [
-        version for version in latest_first if now.held[version].idle_seconds < now.keep_seconds
+        version for version in latest_first if state.held[version].idle_seconds < state.keep_seconds
     ]
-    if now.held and now.wanted not in now.held:
+    if state.held and state.wanted not in state.held:
         # The last good version stays, for a router that has yet to connect.
-        last_good = max(now.held, key=lambda version: (version < now.wanted, version))
-        kept = [last_good, *kept] if last_good in spare else kept
-    copies = {held.copy for version, held in now.held.items() if version not in spare}
-    copies.update([now.held[v].copy for v in kept if now.held[v].copy not in copies][:1])
-    kept = [version for version in kept if now.held[version].copy in copies]
-    return sorted(set(spare) - set(kept[:MAX_SPARE_VERSIONS]))
+        last_good = max(state.held, key=lambda version: (version < state.wanted, version))
+        kept = [last_good, *kept] if last_good in unused else kept
+    copies = {held.copy for version, held in state.held.items() if version not in unused}
+    copies.update([state.held[v].copy for v in kept if state.held[v].copy not in copies][:1])
+    kept = [version for version in kept if state.held[version].copy in copies]
+    return sorted(set(unused) - set(kept[:MAX_UNUSED_VERSIONS]))
 
 
-def _room_for(version: VersionId, now: Snapshot, spare: list[VersionId]) -> list[VersionId]:
-    if not now.leased and now.wanted not in now.held:
+def _to_drop_for(
+    version: VersionId, state: PolicyInput, unused: list[VersionId]
+) -> list[VersionId]:
+    if not state.leased and state.wanted not in state.held:
         return []  # No router has said what it can do without.
-    if not spare and version in now.urgent and now.wanted in now.held.keys() - now.leased:
-        return [now.wanted]
-    return sorted(spare)
+    if not unused and version in state.urgent and state.wanted in state.held.keys() - state.leased:
+        return [state.wanted]
+    return sorted(unused)

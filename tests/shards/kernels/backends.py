@@ -1,4 +1,4 @@
-"""Every kernel on every device. `staged` is the GPU's pooler, run on CPU tensors."""
+"""Every kernel on every device. `gpu_code_on_cpu` is the GPU's pooler, run on CPU tensors."""
 
 import os
 from importlib.util import find_spec
@@ -36,10 +36,12 @@ class Backend(NamedTuple):
             if self.device == "cuda" and fbgemm.__variant__ == "cpu":
                 pytest.skip("FBGEMM is the CPU build")
 
-    def open(self, buffer, pieces, room=None):
-        if self.device == "staged":
-            return open_gpu_pooler(buffer, pieces, self.kernel, torch.device("cpu"), room)
-        return open_pooler(buffer, pieces, device=self.device, kernel=self.kernel, room=room)
+    def open(self, buffer, pieces, spare_rows=None):
+        if self.device == "gpu_code_on_cpu":
+            return open_gpu_pooler(buffer, pieces, self.kernel, torch.device("cpu"), spare_rows)
+        return open_pooler(
+            buffer, pieces, device=self.device, kernel=self.kernel, spare_rows=spare_rows
+        )
 
     @property
     def tolerance(self):
@@ -50,5 +52,5 @@ class Backend(NamedTuple):
 BACKENDS = [
     Backend(kernel, device)
     for kernel in ("fbgemm", "triton")
-    for device in ("cpu", "staged", "cuda")
+    for device in ("cpu", "gpu_code_on_cpu", "cuda")
 ]

@@ -146,7 +146,7 @@ def test_a_shard_with_no_pieces(backend):
 
 
 def test_the_last_row_of_a_table_of_more_than_2_to_the_31_elements(backend, tmp_path):
-    if backend.device == "staged":
+    if backend.device == "gpu_code_on_cpu":
         pytest.skip("it would copy the whole table into memory")
     piece = StoredPiece("large", 16, 2**24 + 2**20, 128, "fp16")
     assert piece.rows * piece.dim > 2**31

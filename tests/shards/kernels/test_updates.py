@@ -12,14 +12,14 @@ from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels import host
 from shardbag_shards.kernels.choose import open_gpu_pooler
 from shardbag_shards.kernels.open import open_pooler
-from shardbag_shards.kernels.spare_rows import Room
-from shardbag_shards.versions.overlay import Change, OutOfRoom, Overlay
+from shardbag_shards.kernels.spare_rows import SpareRows
+from shardbag_shards.versions.overlay import OutOfSpareRows, Overlay, RowChange
 from tests.shards.kernels.backends import BACKENDS, needs_fbgemm
 from tests.shards.kernels.rows import DTYPES, Stored, counting, job, store
 
 
 def filled(ids, value, dim=4):
-    return Change(np.array(ids), pack_rows(np.full((len(ids), dim), value, np.float32), "fp32"))
+    return RowChange(np.array(ids), pack_rows(np.full((len(ids), dim), value, np.float32), "fp32"))
 
 
 def column(pooler, piece, ids):
@@ -28,7 +28,7 @@ def column(pooler, piece, ids):
 
 def on_host(stored, buffer=None):
     buffer = stored.buffer if buffer is None else buffer
-    return open_pooler(buffer, stored.pieces, device="cpu", kernel="fbgemm", room=Room())
+    return open_pooler(buffer, stored.pieces, device="cpu", kernel="fbgemm", spare_rows=SpareRows())
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)
@@ -36,13 +36,13 @@ def test_every_held_generation_gives_its_own_rows(tmp_path, backend):
     backend.require()
     random = np.random.default_rng(0)
     stored = store(tmp_path, [(dtype, random.normal(size=(5, 7))) for dtype in DTYPES])
-    overlay = Overlay(backend.open(stored.buffer, stored.pieces, Room()))
+    overlay = Overlay(backend.open(stored.buffer, stored.pieces, SpareRows()))
     held = [(overlay.snapshot(), stored)]
     for _ in range(12):
         changes, values = {}, [rows.copy() for rows in held[-1][1].values]
         for at in random.permutation(4)[:3].tolist():
             ids = random.permutation(5)[:3]
-            changes[at] = Change(ids, pack_rows(random.normal(size=(3, 7)), DTYPES[at]))
+            changes[at] = RowChange(ids, pack_rows(random.normal(size=(3, 7)), DTYPES[at]))
             values[at][ids] = unpack_rows(changes[at].rows, DTYPES[at], 7)
         overlay.apply(changes)
         held.append((overlay.snapshot(), Stored(stored.buffer, stored.pieces, values)))
@@ -84,14 +84,14 @@ def test_memory_follows_the_rows_that_held_generations_need(tmp_path):
 
 
 @needs_fbgemm
-def test_an_update_without_room_changes_nothing(tmp_path):
+def test_an_update_without_spare_rows_changes_nothing(tmp_path):
     stored = store(tmp_path, [("fp32", counting(4, 4))] * 2)
-    room = Room(gpu_share=0, extra_rows=[4, 2])
+    spare_rows = SpareRows(gpu_share=0, extra_rows=[4, 2])
     overlay = Overlay(
-        open_gpu_pooler(stored.buffer, stored.pieces, "fbgemm", torch.device("cpu"), room)
+        open_gpu_pooler(stored.buffer, stored.pieces, "fbgemm", torch.device("cpu"), spare_rows)
     )
     overlay.apply({1: filled([0], 7)})
-    with pytest.raises(OutOfRoom, match="table 't1' has no spare rows left"):
+    with pytest.raises(OutOfSpareRows, match="table 't1' has no spare rows left"):
         overlay.apply({0: filled([0], 8), 1: filled([1, 2], 8)})
     assert column(overlay.snapshot(), 0, [0]) == [1]
     assert column(overlay.snapshot(), 1, [0, 1, 2]) == [7, 2, 3]

@@ -7,9 +7,9 @@ import torch
 from shardbag.routing.bags import Bags
 from shardbag.store.activations import VersionId
 from shardbag_shards.kernels.choose import open_gpu_pooler
-from shardbag_shards.versions import loading
+from shardbag_shards.versions import loaded_version
+from shardbag_shards.versions.loaded_version import Hardware, Planning
 from shardbag_shards.versions.loader import Loader
-from shardbag_shards.versions.loading import Hardware, Planning
 from tests.support.versions import FEATURES, History
 
 
@@ -28,17 +28,17 @@ def version_id(history, number):
 def gpu_path(monkeypatch):
     """Loads as on a GPU, into CPU tensors."""
 
-    def open_pooler(buffer, pieces, *, room, **_):
-        return open_gpu_pooler(buffer, pieces, "fbgemm", torch.device("cpu"), room)
+    def open_pooler(buffer, pieces, *, spare_rows, **_):
+        return open_gpu_pooler(buffer, pieces, "fbgemm", torch.device("cpu"), spare_rows)
 
-    monkeypatch.setattr(loading, "open_pooler", open_pooler)
+    monkeypatch.setattr(loaded_version, "open_pooler", open_pooler)
 
 
-@pytest.mark.parametrize(("update_room", "is_one_copy"), [(0.1, True), (0, False)])
-def test_any_order_of_versions_gives_the_same_rows(history, gpu_path, update_room, is_one_copy):
+@pytest.mark.parametrize(("gpu_spare_share", "is_one_copy"), [(0.1, True), (0, False)])
+def test_any_order_of_versions_gives_the_same_rows(history, gpu_path, gpu_spare_share, is_one_copy):
     for _ in range(19):
         history.update()
-    loader = Loader(history.directory, 0, Planning(1), Hardware(update_room=update_room))
+    loader = Loader(history.directory, 0, Planning(1), Hardware(gpu_spare_share=gpu_spare_share))
     held = []
     for version in (10, 20, 3, 1, 15, 14):
         outcome = loader.load(version_id(history, version), held, is_urgent=True)
@@ -62,14 +62,14 @@ def test_a_damaged_update_leaves_the_versions_before_it(history):
 
 
 def test_a_second_version_that_does_not_fit_the_gpu_is_said_so(history, gpu_path, monkeypatch):
-    def no_room(*arguments, **options):
+    def out_of_memory(*arguments, **options):
         raise torch.OutOfMemoryError
 
     loader = Loader(history.directory, 0, Planning(1), Hardware())
     held = loader.load(version_id(history, 1), [], is_urgent=True).loaded
     history.swap()
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "empty", no_room)
+        patch.setattr(torch, "empty", out_of_memory)
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**20, 2**30))
         error = loader.load(version_id(history, 2), held, is_urgent=False).error
     assert "does not fit beside version 1" in str(error)

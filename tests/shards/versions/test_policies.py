@@ -9,19 +9,19 @@ from shardbag.model.plan import Plan
 from shardbag.model.schema import Schema
 from shardbag.v1.model_pb2 import Activation
 from shardbag_shards.versions.policy import (
-    MAX_SPARE_VERSIONS,
+    MAX_UNUSED_VERSIONS,
     Drop,
-    Held,
+    HeldVersion,
     Load,
-    Snapshot,
+    PolicyInput,
     next_action,
 )
 
 
 def action(wanted, held, **known):
     """`held` maps versions to their idle seconds. Each has a copy of its own."""
-    held = {version: Held(version, idle) for version, idle in held.items()}
-    return next_action(Snapshot(wanted, held, keep_seconds=60, **known))
+    held = {version: HeldVersion(version, idle) for version, idle in held.items()}
+    return next_action(PolicyInput(wanted, held, keep_seconds=60, **known))
 
 
 def test_a_version_that_lookups_lack_comes_before_the_wanted_one():
@@ -38,8 +38,8 @@ def test_the_previous_version_stays_for_its_time_or_its_lease():
 
 def test_one_unused_full_version_is_kept_but_many_updates_are():
     assert action(3, {1: 1, 2: 5, 3: 0}) == Drop([2])
-    chain = {version: Held(0, 0) for version in range(1, MAX_SPARE_VERSIONS + 4)}
-    assert next_action(Snapshot(max(chain), chain, 60)) == Drop([1, 2])
+    chain = {version: HeldVersion(0, 0) for version in range(1, MAX_UNUSED_VERSIONS + 4)}
+    assert next_action(PolicyInput(max(chain), chain, 60)) == Drop([1, 2])
 
 
 def test_the_last_good_version_stays_while_the_wanted_one_fails():
@@ -47,14 +47,14 @@ def test_the_last_good_version_stays_while_the_wanted_one_fails():
     assert action(3, {}, failed={3, 2}, fallbacks=[2, 1]) == Load(1)
 
 
-def test_only_unused_versions_make_room():
+def test_only_unused_versions_are_dropped_to_free_memory():
     full = {"failed": {3}, "too_large": {3}}
     assert action(3, {1: 1, 2: 0}, leased={2}, **full) == Drop([1])
     assert action(3, {2: 0}, leased={2}, **full) is None
     assert action(3, {2: 0}, **full) is None
 
 
-def test_the_wanted_version_makes_room_only_for_an_urgent_one():
+def test_the_wanted_version_is_dropped_only_for_an_urgent_one():
     full = {"failed": {1}, "too_large": {1}}
     assert action(2, {2: 0}, leased={1}, **full) is None
     assert action(2, {2: 0}, leased={1}, urgent={1}, **full) == Drop([2])

@@ -13,7 +13,7 @@ from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
 from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE
 
 if TYPE_CHECKING:
-    from shardbag_shards.versions.loading import Hardware, Planning
+    from shardbag_shards.versions.loaded_version import Hardware, Planning
     from shardbag_shards.versions.manager import RetentionSettings
 
 _SHARDS, _VERSIONS = "Shards", "Versions"
@@ -63,12 +63,12 @@ class ShardOptions:
     ] = DEFAULT_GPU_SHARE
 
     def planning(self, num_shards: int) -> "Planning":
-        from shardbag_shards.versions.loading import Planning
+        from shardbag_shards.versions.loaded_version import Planning
 
         return Planning(num_shards, self.sharding, self.memory, self.plan)
 
     def hardware(self, gpu: int) -> "Hardware":
-        from shardbag_shards.versions.loading import Hardware
+        from shardbag_shards.versions.loaded_version import Hardware
 
         return Hardware(self.device, self.kernel, gpu, self.threads, self.update_room)
 

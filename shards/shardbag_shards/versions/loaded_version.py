@@ -19,7 +19,7 @@ from shardbag.store.manifest import Manifest
 from shardbag.store.rows import map_pieces
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.open import open_pooler
-from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE, Room
+from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE, SpareRows
 from shardbag_shards.server.validation import Validator
 from shardbag_shards.versions.overlay import Overlay
 
@@ -55,11 +55,11 @@ class Hardware:
     kernel: KernelChoice = "auto"
     gpu: int = 0
     threads: int | None = None
-    update_room: float = DEFAULT_GPU_SHARE
+    gpu_spare_share: float = DEFAULT_GPU_SHARE
 
 
 @dataclass(eq=False)
-class Copy:
+class CopyOfRows:
     """A full version's rows on their device, which its row updates share."""
 
     overlay: Overlay
@@ -71,7 +71,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedVersion:
     """One slot of one version. Its rows stay for as long as a request refers to this."""
 
     model: Model
@@ -80,7 +80,7 @@ class Loaded:
     table_bytes: dict[str, int]
     load_seconds: float
     """The time taken to map and check the full version's rows."""
-    copy: Copy
+    copy: CopyOfRows
 
     @property
     def id(self) -> VersionId:
@@ -98,7 +98,7 @@ def load(
     slot: int,
     hardware: Hardware,
     extra_rows: Sequence[int] = (),
-) -> Loaded:
+) -> LoadedVersion:
     pieces = model.plan.by_shard[slot]
     started = time.monotonic()
     mapped = map_pieces(directory, manifest, pieces)
@@ -115,11 +115,13 @@ def load(
         device=hardware.device,
         kernel=hardware.kernel,
         gpu=hardware.gpu,
-        room=Room(hardware.update_room, extra_rows),
+        spare_rows=SpareRows(hardware.gpu_spare_share, extra_rows),
     )
     layout = _digest(model.id, model.name, model.tables, model.plan.id)
-    copy = Copy(Overlay(pooler), [manifest], layout)
-    return Loaded(model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds, copy)
+    copy = CopyOfRows(Overlay(pooler), [manifest], layout)
+    return LoadedVersion(
+        model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds, copy
+    )
 
 
 def _digest(*values: object) -> str:
