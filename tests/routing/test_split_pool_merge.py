@@ -19,6 +19,7 @@ from shardbag.routing.split import split
 from shardbag.store.directory import ModelDirectory
 from shardbag.v1.shards_pb2 import PoolRequest
 from shardbag_shards.server import workers
+from shardbag_shards.server.validation import check_bags
 from shardbag_shards.versions.loaded_version import Hardware, load
 from tests.support.models import Reference
 from tests.support.pooling import pool_as_a_shard
@@ -70,8 +71,8 @@ def look_up(model, shards, request, turn):
     for slot, group in groupby(split(route, prepared), lambda work: work.kernel_call.shard):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
-        checked = [shard.validator.check(decode_bags(bags)) for bags in message.bags]
-        data = pool_as_a_shard(shard.pooler, checked)
+        checked = [check_bags(decode_bags(bags), shard.locator) for bags in message.bags]
+        data = pool_as_a_shard(shard, checked)
         blocks += decode_blocks(work, memoryview(b"".join(data)))
     return route, merge(route, prepared, blocks, 1, []).values
 

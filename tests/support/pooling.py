@@ -6,7 +6,7 @@ import math
 from shardbag_shards.server.workers import Workers
 
 
-def pool_as_a_shard(pooler, work):
+def pool_as_a_shard(loaded, work):
     workers = Workers(2, lambda _: None)
-    blocks = workers.pool_if_small(pooler, work, math.inf)
-    return blocks or asyncio.run(workers.pool(pooler, work, math.inf))
+    blocks = workers.pool_if_small(loaded, work, math.inf)
+    return blocks or asyncio.run(workers.pool(loaded, work, math.inf))

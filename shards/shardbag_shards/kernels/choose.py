@@ -16,8 +16,8 @@ from shardbag_shards.kernels.interface import (
     DeviceFault,
     DoesNotFit,
     KernelChoice,
+    Pooler,
     StoredPiece,
-    WritablePooler,
 )
 from shardbag_shards.kernels.kernel import Kernel
 from shardbag_shards.kernels.remap import with_spare_rows
@@ -42,7 +42,7 @@ def open_host_pooler(
     pieces: Sequence[StoredPiece],
     kernel: KernelChoice,
     spare_rows: SpareRows | None = None,
-) -> WritablePooler:
+) -> Pooler:
     """Pool from the mapped file. The interpreter is far too slow for `auto` to fall back on."""
     if torch.cuda.is_available():
         # FBGEMM would pin each result, and so start CUDA in a shard that was told not to use it.
@@ -54,7 +54,7 @@ def open_host_pooler(
         )
     rows = view_rows(laid_out)
 
-    def start(name: str) -> WritablePooler:
+    def start(name: str) -> Pooler:
         loaded = load_kernel(name, rows, placed)
         pooler = HostPooler(loaded)
         self_check(pooler, buffer, pieces, loaded.tolerance)
@@ -69,13 +69,13 @@ def open_gpu_pooler(
     kernel: KernelChoice,
     device: torch.device,
     spare_rows: SpareRows | None = None,
-) -> WritablePooler:
+) -> Pooler:
     """Pool from a copy on `device`. The self-check reads `buffer`, so it checks the copy too."""
     if spare_rows is not None:
         counts = zip(pieces, spare_rows.counts_for(pieces, on_gpu=True), strict=True)
         pieces = [piece.with_spare(piece.rows, count) for piece, count in counts]
 
-    def start(name: str) -> WritablePooler:
+    def start(name: str) -> Pooler:
         with gpu_errors(device):
             loaded = load_kernel(name, rows, placed)
         pooler = GpuPooler(loaded, device)
@@ -104,9 +104,7 @@ def load_kernel(name: str, rows: torch.Tensor, pieces: Sequence[StoredPiece]) ->
     return FbgemmKernel(rows, pieces)
 
 
-def _first_that_starts(
-    names: Sequence[str], start: Callable[[str], WritablePooler]
-) -> WritablePooler:
+def _first_that_starts(names: Sequence[str], start: Callable[[str], Pooler]) -> Pooler:
     # The shard runs batches on threads of its own.
     torch.set_num_threads(1)
     failures: list[str] = []

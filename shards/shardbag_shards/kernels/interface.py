@@ -80,10 +80,6 @@ class Pooler(Protocol):
     def device_memory(self) -> tuple[int, int] | None:
         """The GPU's used and total bytes, or None on a CPU."""
 
-
-class WritablePooler(Pooler, Protocol):
-    """Also pools its pieces' spare rows. It knows nothing of versions."""
-
     @property
     def pieces(self) -> Sequence[StoredPiece]: ...
 

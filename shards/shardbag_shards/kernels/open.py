@@ -11,8 +11,8 @@ from shardbag.base.errors import Error
 from shardbag_shards.kernels.interface import (
     DeviceChoice,
     KernelChoice,
+    Pooler,
     StoredPiece,
-    WritablePooler,
 )
 from shardbag_shards.kernels.spare_rows import SpareRows
 
@@ -27,7 +27,7 @@ def open_pooler(
     kernel: KernelChoice,
     gpu: int = 0,
     spare_rows: SpareRows | None = None,
-) -> WritablePooler:
+) -> Pooler:
     """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
 
     `buffer` ends in 128 spare bytes, as kernels read a little past a row. Pieces start at

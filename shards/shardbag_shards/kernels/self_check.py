@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardbag.base.errors import Error
 from shardbag.routing.bags import Bags
 from shardbag.store.packing import unpack_rows
-from shardbag_shards.kernels.interface import Job, StoredPiece, WritablePooler
+from shardbag_shards.kernels.interface import Job, Pooler, StoredPiece
 
 # The first row, the last row, nothing, and more random rows than a kernel has in flight.
 _LENGTHS = (1, 1, 0, 5)
@@ -17,7 +17,7 @@ _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
 def self_check(
-    pooler: WritablePooler,
+    pooler: Pooler,
     buffer: NDArray[np.uint8],
     pieces: Sequence[StoredPiece],
     tolerance: float,
@@ -54,7 +54,7 @@ def self_check(
     _check_spare_rows(pooler)
 
 
-def _check_spare_rows(pooler: WritablePooler) -> None:
+def _check_spare_rows(pooler: Pooler) -> None:
     """A copy of a piece's first row, put in its last spare place, must pool as that row does."""
     last = {at: piece.spare[-1] for at, piece in enumerate(pooler.pieces) if piece.spare}
     if not last:

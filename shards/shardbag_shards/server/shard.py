@@ -17,14 +17,15 @@ from shardbag.transport.frames import parse
 from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Incoming
 from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
-from shardbag_shards.kernels.interface import DeviceFault, Pooler
+from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.kernels.open import check_installed
 from shardbag_shards.server.metrics import ShardMetrics
 from shardbag_shards.server.report import describe_versions
-from shardbag_shards.server.validation import MAX_PIECES_PER_CALL, CheckedJob
+from shardbag_shards.server.validation import CheckedJob, check_bags
 from shardbag_shards.server.workers import Workers
 from shardbag_shards.versions.loaded_version import Hardware, LoadedVersion, Planning
 from shardbag_shards.versions.loader import Loader
+from shardbag_shards.versions.locator import MAX_PIECES_PER_CALL
 from shardbag_shards.versions.manager import RetentionSettings, VersionManager
 
 
@@ -94,40 +95,38 @@ class Shard:
     def _pool(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
         started = time.monotonic()
         try:
-            pooler, work = self._admit(call, started)
-            blocks = self._workers.pool_if_small(
-                pooler, work, call.context.deadline, len(call.context.request_ids)
-            )
+            loaded, work = self._admit(call, started)
+            blocks = self._workers.pool_if_small(loaded, work, call.context.deadline, len(call.context.request_ids))
         except Exception as error:
             self._failed(call, started, error)
             raise
         if blocks is None:
-            return self._pool_on_threads(call, started, pooler, work)
+            return self._pool_on_threads(call, started, loaded, work)
         return self._answer(call, started, work, blocks)
 
     async def _pool_on_threads(
-        self, call: Incoming, started: float, pooler: Pooler, work: list[CheckedJob]
+        self, call: Incoming, started: float, loaded: LoadedVersion, work: list[CheckedJob]
     ) -> ReplyBody:
         try:
-            blocks = await self._workers.pool(pooler, work, call.context.deadline)
+            blocks = await self._workers.pool(loaded, work, call.context.deadline)
         except BaseException as error:
             self._failed(call, started, error)
             raise
         return self._answer(call, started, work, blocks)
 
-    def _admit(self, call: Incoming, started: float) -> tuple[Pooler, list[CheckedJob]]:
+    def _admit(self, call: Incoming, started: float) -> tuple[LoadedVersion, list[CheckedJob]]:
         admission = self.server.admission
         admission.check(len(call.request))
         request = parse(shards_pb2.PoolRequest, call.request)
         loaded = self._find_version(request.version_uid, request.plan_id, request.slot)
         if not 0 < len(request.bags) <= MAX_PIECES_PER_CALL:
             raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
-        work = [loaded.validator.check(decode_bags(bags)) for bags in request.bags]
+        work = [check_bags(decode_bags(bags), loaded.locator) for bags in request.bags]
         size = len(call.request) + sum([item.result_bytes for item in work])
         check_limit(size, admission.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
         call.reservation.take(admission, size)
         self._metrics.validation.observe(time.monotonic() - started)
-        return loaded.pooler, work
+        return loaded, work
 
     def _answer(
         self, call: Incoming, started: float, work: list[CheckedJob], blocks: list[memoryview]

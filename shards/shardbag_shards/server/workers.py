@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from shardbag.base.errors import DeadlineExceeded
 from shardbag.base.jagged import offsets_of, take_runs
 from shardbag.transport.frames import raw_bytes
-from shardbag_shards.kernels.interface import Job, Pooler
+from shardbag_shards.kernels.interface import Job
 from shardbag_shards.server.validation import CheckedJob
+from shardbag_shards.versions.loaded_version import LoadedVersion
 
 # Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
 INLINE_BYTES = 8 * 2**20
@@ -39,33 +40,33 @@ class Workers:
         self._on_kernel_time = on_kernel_time
 
     def pool_if_small(
-        self, pooler: Pooler, work: Sequence[CheckedJob], deadline: float, lookups: int = 1
+        self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float, lookups: int = 1
     ) -> list[memoryview] | None:
         """The blocks of the reply, in order, if the work is not worth a hand-over."""
         # Two lookups that came as one hold up the loop no longer than they would have apart.
         limit = INLINE_BYTES * (2 if lookups > 1 else 1)
-        if _is_cpu_fbgemm(pooler) and sum([item.work_bytes for item in work]) <= limit:
-            return self._run(pooler, [item.job for item in work], deadline)
+        if _is_cpu_fbgemm(loaded) and sum([item.work_bytes for item in work]) <= limit:
+            return self._run(loaded, [item.job for item in work], deadline)
         return None
 
     async def pool(
-        self, pooler: Pooler, work: Sequence[CheckedJob], deadline: float
+        self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float
     ) -> list[memoryview]:
         """The blocks of the reply, in order, from the threads."""
-        if _is_cpu_fbgemm(pooler):
-            return await self._spread(pooler, [c for item in work for c in _cut(item)], deadline)
+        if _is_cpu_fbgemm(loaded):
+            return await self._spread(loaded, [c for item in work for c in _cut(item)], deadline)
         loop, jobs = asyncio.get_running_loop(), [item.job for item in work]
-        return await loop.run_in_executor(self._executor, self._run, pooler, jobs, deadline)
+        return await loop.run_in_executor(self._executor, self._run, loaded, jobs, deadline)
 
     async def _spread(
-        self, pooler: Pooler, chunks: list[_Chunk], deadline: float
+        self, loaded: LoadedVersion, chunks: list[_Chunk], deadline: float
     ) -> list[memoryview]:
         """Queues one chunk for each thread at a time, so that other requests get their turn."""
         loop, waiting = asyncio.get_running_loop(), enumerate(chunks)
         blocks = [memoryview(b"")] * len(chunks)
 
         def run(chunk: _Chunk) -> memoryview:
-            return self._run(pooler, [_samples_of(chunk)], deadline)[0]
+            return self._run(loaded, [_samples_of(chunk)], deadline)[0]
 
         async def feed() -> None:
             for position, chunk in waiting:
@@ -74,18 +75,18 @@ class Workers:
         await asyncio.gather(*(feed() for _ in range(min(self._threads, len(chunks)))))
         return blocks
 
-    def _run(self, pooler: Pooler, jobs: Sequence[Job], deadline: float) -> list[memoryview]:
+    def _run(self, loaded: LoadedVersion, jobs: Sequence[Job], deadline: float) -> list[memoryview]:
         started = time.monotonic()
         if started >= deadline:
             raise DeadlineExceeded("the deadline passed before the shard could pool the request")
         jobs = [_without_empty_bags(job) for job in jobs]
-        results = pooler.pool(jobs)
+        results = loaded.pooler.pool(loaded.locator.places_of(jobs))
         self._on_kernel_time(time.monotonic() - started)
         return [raw_bytes(_block(job, sums)) for job, sums in zip(jobs, results, strict=True)]
 
 
-def _is_cpu_fbgemm(pooler: Pooler) -> bool:
-    return pooler.device == "cpu" and pooler.kernel == "fbgemm"
+def _is_cpu_fbgemm(loaded: LoadedVersion) -> bool:
+    return loaded.pooler.device == "cpu" and loaded.pooler.kernel == "fbgemm"
 
 
 def _without_empty_bags(job: Job) -> Job:

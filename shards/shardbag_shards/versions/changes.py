@@ -8,7 +8,7 @@ from shardbag.model.plan import Piece
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.updates import read_update
-from shardbag_shards.kernels.interface import WritablePooler
+from shardbag_shards.kernels.interface import Pooler
 from shardbag_shards.versions.overlay import Indices, RowChange
 
 
@@ -31,7 +31,7 @@ def changes_that_undo(
     undone: Sequence[Manifest],
     kept: Sequence[Manifest],
     pieces: Sequence[Piece],
-    pooler: WritablePooler,
+    pooler: Pooler,
 ) -> dict[int, RowChange]:
     """The rows that the `undone` updates touched, as the `kept` ones before them left them."""
     restored = {}

@@ -20,7 +20,7 @@ from shardbag.store.rows import map_pieces
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE, SpareRows
-from shardbag_shards.server.validation import Validator
+from shardbag_shards.versions.locator import RowLocator
 from shardbag_shards.versions.overlay import Overlay
 
 
@@ -76,7 +76,7 @@ class LoadedVersion:
 
     model: Model
     pooler: Pooler
-    validator: Validator
+    locator: RowLocator
     table_bytes: dict[str, int]
     load_seconds: float
     """The time taken to map and check the full version's rows."""
@@ -119,9 +119,8 @@ def load(
     )
     layout = _digest(model.id, model.name, model.tables, model.plan.id)
     copy = CopyOfRows(Overlay(pooler), [manifest], layout)
-    return LoadedVersion(
-        model, pooler, Validator(stored, mapped.id_maps), table_bytes, seconds, copy
-    )
+    locator = RowLocator(copy.overlay, mapped.id_maps)
+    return LoadedVersion(model, pooler, locator, table_bytes, seconds, copy)
 
 
 def _digest(*values: object) -> str:

@@ -122,10 +122,8 @@ class Loader:
         copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
         shared = _shared_links(copy.chain, chain)
         if undone := copy.chain[shared:]:
-            pooler = copy.overlay.pooler
-            copy.overlay.apply(
-                changes_that_undo(directory, undone, chain[1:shared], pieces, pooler)
-            )
+            restored = changes_that_undo(directory, undone, chain[1:shared], pieces, start.pooler)
+            copy.overlay.apply(restored)
         copy.chain = chain[:shared]
         if shared == len(chain):
             yield _version_of(start, chain[-1])
@@ -196,7 +194,7 @@ def _version_of(start: LoadedVersion, manifest: Manifest) -> LoadedVersion:
     model = replace(
         start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
     )
-    return replace(start, model=model, pooler=start.copy.overlay.snapshot())
+    return replace(start, model=model, locator=start.locator.with_updates())
 
 
 def _without_frames(error: Exception) -> Error:

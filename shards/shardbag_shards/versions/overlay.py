@@ -7,15 +7,15 @@ it replaced, so a lookup in an earlier generation walks back to its own rows, an
 
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
-from shardbag_shards.kernels.interface import Job, Pooler, WritablePooler
+from shardbag_shards.kernels.interface import Job, Pooler
 from shardbag_shards.kernels.remap import reserve
 
 Indices = NDArray[np.int64]
@@ -35,11 +35,11 @@ class OutOfSpareRows(Error):
 class Overlay:
     """One thread applies updates, while any number pool."""
 
-    def __init__(self, pooler: WritablePooler) -> None:
+    def __init__(self, pooler: Pooler) -> None:
         self.pooler = pooler
         pieces = pooler.pieces
         self._generation = 0
-        self._readers: list[tuple[int, weakref.ref[_Generation]]] = []
+        self._readers: list[tuple[int, weakref.ref[object]]] = []
         self._retired: deque[tuple[int, int, Indices]] = deque()
 
         # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
@@ -61,13 +61,11 @@ class Overlay:
         pairs = zip(self.pooler.pieces, self._free, strict=True)
         return sum(piece.nbytes + free.most_used * piece.row_bytes for piece, free in pairs)
 
-    def snapshot(self) -> Pooler:
-        """Pools the rows as they are now, for as long as it is referred to."""
-        if not self._generation:
-            return self.pooler  # The pieces' own rows never change.
-        reader = _Generation(self, self._generation)
-        self._readers.append((self._generation, weakref.ref(reader)))
-        return reader
+    def add_reader(self, reader: object) -> int:
+        """The newest generation. Its places are not used again for as long as `reader` is alive."""
+        if self._generation:  # Generation 0 reads no spare rows, and must not hold any back.
+            self._readers.append((self._generation, weakref.ref(reader)))
+        return self._generation
 
     def apply(self, changes: Mapping[int, RowChange]) -> None:
         """Change rows of some pieces: all of them, or on any error none."""
@@ -121,21 +119,6 @@ class Overlay:
         while self._retired and self._retired[0][0] <= oldest:
             _, at, places = self._retired.popleft()
             self._free[at].give_back(places)
-
-
-class _Generation:
-    def __init__(self, overlay: Overlay, number: int) -> None:
-        self._overlay, self._number = overlay, number
-        self.device, self.kernel = overlay.pooler.device, overlay.pooler.kernel
-
-    def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
-        places_of, number = self._overlay.places_of, self._number
-        return self._overlay.pooler.pool(
-            [Job(job.bags._replace(ids=places_of(job, number)), job.offsets) for job in jobs]
-        )
-
-    def device_memory(self) -> tuple[int, int] | None:
-        return self._overlay.pooler.device_memory()
 
 
 class _FreePlaces:

@@ -13,9 +13,20 @@ from shardbag_shards.kernels import host
 from shardbag_shards.kernels.choose import open_gpu_pooler
 from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.kernels.spare_rows import SpareRows
+from shardbag_shards.versions.locator import RowLocator
 from shardbag_shards.versions.overlay import OutOfSpareRows, Overlay, RowChange
 from tests.shards.kernels.backends import BACKENDS, needs_fbgemm
 from tests.shards.kernels.rows import DTYPES, Stored, counting, job, store
+
+
+class Version:
+    """Pools the overlay's rows as they are now, the way a shard pools a loaded version."""
+
+    def __init__(self, overlay):
+        self._pooler, self._locator = overlay.pooler, RowLocator(overlay, {}).with_updates()
+
+    def pool(self, jobs):
+        return self._pooler.pool(self._locator.places_of(jobs))
 
 
 def filled(ids, value, dim=4):
@@ -37,7 +48,7 @@ def test_every_held_generation_gives_its_own_rows(tmp_path, backend):
     random = np.random.default_rng(0)
     stored = store(tmp_path, [(dtype, random.normal(size=(5, 7))) for dtype in DTYPES])
     overlay = Overlay(backend.open(stored.buffer, stored.pieces, SpareRows()))
-    held = [(overlay.snapshot(), stored)]
+    held = [(Version(overlay), stored)]
     for _ in range(12):
         changes, values = {}, [rows.copy() for rows in held[-1][1].values]
         for at in random.permutation(4)[:3].tolist():
@@ -45,7 +56,7 @@ def test_every_held_generation_gives_its_own_rows(tmp_path, backend):
             changes[at] = RowChange(ids, pack_rows(random.normal(size=(3, 7)), DTYPES[at]))
             values[at][ids] = unpack_rows(changes[at].rows, DTYPES[at], 7)
         overlay.apply(changes)
-        held.append((overlay.snapshot(), Stored(stored.buffer, stored.pieces, values)))
+        held.append((Version(overlay), Stored(stored.buffer, stored.pieces, values)))
         del held[1:-4]  # Later updates then use these generations' places again.
     for pooler, expected in held:
         work = stored.random_job(random, [3, 0, 2, 1, 0], 3, weighted=True, longest=3)
@@ -64,19 +75,20 @@ def test_a_mapped_file_is_shared_and_any_other_buffer_is_copied(tmp_path, is_map
 
     before, overlay = (tmp_path / "rows").read_bytes(), Overlay(pooler)
     overlay.apply({0: filled([999], 7, dim=12), 1: filled([0], 8)})
-    assert column(overlay.snapshot(), 0, [998, 999]) == [999, 7]
-    assert column(overlay.snapshot(), 1, [0, 1]) == [8, 2]
+    assert column(Version(overlay), 0, [998, 999]) == [999, 7]
+    assert column(Version(overlay), 1, [0, 1]) == [8, 2]
     assert (tmp_path / "rows").read_bytes() == before
 
 
 @needs_fbgemm
 def test_memory_follows_the_rows_that_held_generations_need(tmp_path):
     overlay = Overlay(on_host(store(tmp_path, [("fp32", counting(1000, 4))])))
-    assert overlay.snapshot() is overlay.pooler
+    full, jobs = RowLocator(overlay, {}).with_updates(), [job([0], [1], [9])]
+    assert full.places_of(jobs) is jobs  # The full version costs no mapping, and holds no place.
     for value in range(100):
         overlay.apply({0: filled(range(10), value)})
     assert overlay.nbytes == (1000 + 2 * 10) * 16
-    old = overlay.snapshot()
+    old = Version(overlay)
     for value in range(100, 105):
         overlay.apply({0: filled(range(10), value)})
     assert overlay.nbytes == (1000 + 6 * 10) * 16
@@ -93,19 +105,19 @@ def test_an_update_without_spare_rows_changes_nothing(tmp_path):
     overlay.apply({1: filled([0], 7)})
     with pytest.raises(OutOfSpareRows, match="table 't1' has no spare rows left"):
         overlay.apply({0: filled([0], 8), 1: filled([1, 2], 8)})
-    assert column(overlay.snapshot(), 0, [0]) == [1]
-    assert column(overlay.snapshot(), 1, [0, 1, 2]) == [7, 2, 3]
+    assert column(Version(overlay), 0, [0]) == [1]
+    assert column(Version(overlay), 1, [0, 1, 2]) == [7, 2, 3]
 
 
 @needs_fbgemm
 def test_lookups_during_updates_see_whole_rows_of_one_generation(tmp_path):
     overlay = Overlay(on_host(store(tmp_path, [("fp32", np.zeros((2000, 64)))])))
-    newest = [(0, overlay.snapshot())]
+    newest = [(0, Version(overlay))]
 
     def update():
         for value in range(1, 301):
             overlay.apply({0: filled(range(2000), value, dim=64)})
-            newest[0] = value, overlay.snapshot()
+            newest[0] = value, Version(overlay)
 
     writer, everything = threading.Thread(target=update), job([0], [2000], range(2000))
     writer.start()

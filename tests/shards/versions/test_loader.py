@@ -7,6 +7,7 @@ import torch
 from shardbag.routing.bags import Bags
 from shardbag.store.activations import VersionId
 from shardbag_shards.kernels.choose import open_gpu_pooler
+from shardbag_shards.server.validation import check_bags
 from shardbag_shards.versions import loaded_version
 from shardbag_shards.versions.loaded_version import Hardware, Planning
 from shardbag_shards.versions.loader import Loader
@@ -17,7 +18,7 @@ def sums(loaded):
     ids = np.array(list(FEATURES.values()), np.int32)
     order = [piece.table for piece in loaded.model.plan.by_shard[0]]
     bags = Bags(tuple(map(order.index, FEATURES)), np.full(ids.size // 2, 2, np.int32), ids.ravel())
-    return loaded.pooler.pool([loaded.validator.check(bags).job])[0]
+    return loaded.pooler.pool(loaded.locator.places_of([check_bags(bags, loaded.locator).job]))[0]
 
 
 def version_id(history, number):
