@@ -49,9 +49,8 @@ def open_host_pooler(
         os.environ.setdefault("FBGEMM_TBE_CPU_OUTPUT_DISABLE_PINNED_MEMORY", "1")
     laid_out, placed = buffer, pieces
     if spare_rows is not None:
-        laid_out, placed = with_spare_rows(
-            buffer, pieces, spare_rows.counts_for(pieces, on_gpu=False)
-        )
+        counts = spare_rows.counts_for(pieces, on_gpu=False)
+        laid_out, placed = with_spare_rows(buffer, pieces, counts)
     rows = view_rows(laid_out)
 
     def start(name: str) -> Pooler:

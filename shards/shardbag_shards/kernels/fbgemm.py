@@ -30,6 +30,8 @@ _FP16_MAX = 65504.0
 
 
 class FbgemmKernel:
+    """A Kernel that calls FBGEMM. On a GPU it refuses rows that FBGEMM would pool wrongly."""
+
     name = "fbgemm"
 
     def __init__(self, rows: Tensor, pieces: Sequence[StoredPiece]) -> None:

@@ -24,6 +24,8 @@ _SMALLEST_BUFFER = 2**16
 
 
 class GpuPooler:
+    """A Pooler for rows on a GPU. Calls that run at once never share a stream or a buffer."""
+
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
         self.device = str(device)
         self.kernel, self.pieces = kernel.name, kernel.pieces
@@ -82,7 +84,7 @@ def gpu_errors(device: torch.device) -> Iterator[None]:
 
 
 class _Workspace:
-    """What one call has to itself. On its own stream, its copies overlap other calls' kernels."""
+    """The stream and buffers that one call has to itself, so its copies overlap other calls."""
 
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
@@ -125,7 +127,7 @@ class _Workspace:
         ]
 
     def _copy_out(self, sums: Sequence[Tensor]) -> list[NDArray[np.uint8]]:
-        """Each result's bytes, valid once the stream is idle and until the workspace's next call."""
+        """Each result's bytes, valid once the stream is idle and until the next `pool`."""
         parts = [tensor.view(-1).view(torch.uint8) for tensor in sums]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         host = self._outputs.take(joined.numel()).copy_(joined, non_blocking=True)

@@ -26,6 +26,8 @@ def view_rows(buffer: NDArray[np.uint8]) -> torch.Tensor:
 
 
 class HostPooler:
+    """A Pooler for rows in host memory. The kernel runs on the calling thread."""
+
     device = "cpu"
 
     def __init__(self, kernel: Kernel) -> None:

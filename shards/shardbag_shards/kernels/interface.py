@@ -60,15 +60,16 @@ class Job(NamedTuple):
 
 
 class Pooler(Protocol):
-    """One version of a shard's pieces, ready to be pooled on a device."""
+    """A shard's pieces and their spare rows on a device, ready to be pooled.
 
-    @property
-    def device(self) -> str:
-        """`cpu`, or a GPU such as `cuda:1`."""
+    It knows nothing of versions or raw ids, and trusts that each id is a place in its piece.
+    """
 
-    @property
-    def kernel(self) -> str:
-        """`fbgemm` or `triton`."""
+    device: str
+    """`cpu`, or a GPU such as `cuda:1`."""
+    kernel: str
+    """`fbgemm` or `triton`."""
+    pieces: Sequence[StoredPiece]
 
     def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
         """Sum each job's bags into a contiguous `[batch size, sum of dims]` array.
@@ -79,9 +80,6 @@ class Pooler(Protocol):
 
     def device_memory(self) -> tuple[int, int] | None:
         """The GPU's used and total bytes, or None on a CPU."""
-
-    @property
-    def pieces(self) -> Sequence[StoredPiece]: ...
 
     def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
         """Packed rows, as `[len(places), row_bytes]`."""

@@ -8,12 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
-from shardbag_shards.kernels.interface import (
-    DeviceChoice,
-    KernelChoice,
-    Pooler,
-    StoredPiece,
-)
+from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.spare_rows import SpareRows
 
 _FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
@@ -30,7 +25,7 @@ def open_pooler(
 ) -> Pooler:
     """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
 
-    `buffer` ends in 128 spare bytes, as kernels read a little past a row. Pieces start at
+    `buffer` ends in 128 bytes of padding, as kernels read a little past a row. Pieces start at
     multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
     """
     check_installed(device, kernel)

@@ -7,7 +7,7 @@ from shardbag_shards.kernels.interface import StoredPiece
 
 DEFAULT_GPU_SHARE = 0.1
 _LEAST_GPU_BYTES = 64 * 2**20
-# On a CPU the room is only address space until it is written to.
+# On a CPU, spare rows are only address space until they are written to.
 _CPU_SHARE, _LEAST_CPU_BYTES = 2.0, 2**30
 # More than this many copies of a small piece would never be in use at once.
 _MOST_COPIES = 1024
@@ -15,13 +15,19 @@ _MOST_COPIES = 1024
 
 @dataclass(frozen=True)
 class SpareRows:
+    """How much space to set aside for updated rows. It is fixed once the pieces are loaded."""
+
     gpu_share: float = DEFAULT_GPU_SHARE
-    """On a GPU: the room, as a share of the pieces' bytes."""
+    """On a GPU: the bytes of spare rows, as a share of the pieces' bytes."""
     extra_rows: Sequence[int] = ()
     """For each piece, what the updates that exist already will take."""
 
     def counts_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
-        """Half is shared out by size, and half evenly, since small tables change most often."""
+        """The number of spare rows for each piece.
+
+        Half of the space is shared out by size, and half evenly, since small tables change most
+        often.
+        """
         held = sum(piece.nbytes for piece in pieces)
         if on_gpu:
             total = self.gpu_share and max(self.gpu_share * held, _LEAST_GPU_BYTES)

@@ -52,6 +52,8 @@ def _launch(programs: int, *arguments: Any) -> None:
 
 
 class TritonKernel:
+    """A Kernel that runs `triton_program.sum_bags`, with one launch for each dtype of rows."""
+
     name = "triton"
     tolerance = 1e-5
 

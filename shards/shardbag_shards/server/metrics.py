@@ -13,6 +13,8 @@ from shardbag_shards.versions.manager import VersionManager
 
 
 class ShardMetrics(Collector):
+    """Counts calls as they pass, and reads the state of the versions only when it is scraped."""
+
     def __init__(self, registry: CollectorRegistry, slot: int, manager: VersionManager) -> None:
         self._slot, self._versions = slot, manager
         stages = Histogram(
@@ -42,6 +44,7 @@ class ShardMetrics(Collector):
             yield GaugeMetricFamily(f"shardbag_shard_{name}", text, value)
         if not held:
             return
+        # The newest version, preferring those that are not withdrawn.
         loaded = held[max(held.keys() - manager.withdrawn or held)]
         model, pooler = loaded.model, loaded.pooler
         labels = {

@@ -13,6 +13,7 @@ def describe_versions(manager: VersionManager, status: pb.ShardStatus) -> None:
         pb.Activation(epoch=wanted.epoch, version=wanted.version, is_pinned=wanted.is_pinned)
     )
     status.problem = manager.directory_problem[:_LONGEST_PROBLEM]
+    # Versions that share a copy of the rows must report its bytes only once.
     newest_of = {loaded.copy: version for version, loaded in sorted(manager.held.items())}
     for version in sorted({*manager.held, *failures, manager.loading or wanted.id}):
         entry = status.versions.add(version=version.number, version_uid=version.uid)

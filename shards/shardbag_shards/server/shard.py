@@ -1,4 +1,8 @@
-"""The shard server: says what it holds, and pools what it is sent."""
+"""The shard server: says which versions it holds, and pools the bags that it is sent.
+
+One lookup goes through `Shard._pool`. `_admit` finds the version that the call names, checks the
+bags and reserves memory. `Workers` finds the rows' places and runs the kernel. `_answer` replies.
+"""
 
 import secrets
 import time
@@ -30,7 +34,10 @@ from shardbag_shards.versions.manager import RetentionSettings, VersionManager
 
 
 class Shard:
-    """Listens at once, so that probes get an answer, and turns ready when its rows are loaded."""
+    """One shard process. It answers a call from exactly the version that the call names.
+
+    It listens at once, so that probes get an answer, and turns ready when its rows are loaded.
+    """
 
     def __init__(
         self,
@@ -78,6 +85,7 @@ class Shard:
         await self.server.run()
 
     def _announce_change(self) -> None:
+        """Has every caller ask for our status now, without waiting for its next poll."""
         self.server.rpc.announce_change()
 
     def _handle(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
@@ -93,6 +101,7 @@ class Shard:
         raise InvalidRequest(f"a shard has no method {call.method}")
 
     def _pool(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
+        """A small call is answered at once. For a large one, this returns a coroutine."""
         started = time.monotonic()
         try:
             loaded, work = self._admit(call, started)
@@ -115,6 +124,7 @@ class Shard:
         return self._answer(call, started, work, blocks)
 
     def _admit(self, call: Incoming, started: float) -> tuple[LoadedVersion, list[CheckedJob]]:
+        """The call's version and its checked work. Referring to the version keeps its rows."""
         admission = self.server.admission
         admission.check(len(call.request))
         request = parse(shards_pb2.PoolRequest, call.request)
@@ -143,6 +153,7 @@ class Shard:
             raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
 
     def _find_version(self, version_uid: str, plan_id: str, slot: int) -> LoadedVersion:
+        """Unavailable, not invalid: the caller may be out of date, or find it on a replica."""
         loaded = self._versions.by_uid.get(version_uid)
         if loaded is None or loaded.model.plan.id != plan_id or slot != self._slot:
             raise Unavailable(

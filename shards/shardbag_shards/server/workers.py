@@ -32,6 +32,8 @@ class _Chunk(NamedTuple):
 
 
 class Workers:
+    """Pools checked jobs. The reply's bytes are the same wherever they run, and however cut."""
+
     def __init__(self, threads: int | None, on_kernel_time: Callable[[float], None]) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # With two at least, one batch's copies to and from a GPU overlap with another's kernel.
@@ -42,8 +44,8 @@ class Workers:
     def pool_if_small(
         self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float, lookups: int = 1
     ) -> list[memoryview] | None:
-        """The blocks of the reply, in order, if the work is not worth a hand-over."""
-        # Two lookups that came as one hold up the loop no longer than they would have apart.
+        """The blocks of the reply, in order, or None if the work should go to the threads."""
+        # Lookups batched into one call would have held the loop this long if sent separately.
         limit = INLINE_BYTES * (2 if lookups > 1 else 1)
         if _is_cpu_fbgemm(loaded) and sum([item.work_bytes for item in work]) <= limit:
             return self._run(loaded, [item.job for item in work], deadline)
@@ -76,6 +78,7 @@ class Workers:
         return blocks
 
     def _run(self, loaded: LoadedVersion, jobs: Sequence[Job], deadline: float) -> list[memoryview]:
+        """The one way to the kernel: rows become places, and the rows at those are summed."""
         started = time.monotonic()
         if started >= deadline:
             raise DeadlineExceeded("the deadline passed before the shard could pool the request")
@@ -86,6 +89,7 @@ class Workers:
 
 
 def _is_cpu_fbgemm(loaded: LoadedVersion) -> bool:
+    """Only this pooler is quick enough for the event loop, and gains from more cores."""
     return loaded.pooler.device == "cpu" and loaded.pooler.kernel == "fbgemm"
 
 
@@ -100,6 +104,7 @@ def _without_empty_bags(job: Job) -> Job:
 
 
 def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:
+    """A job's part of the reply: all of its sums, or if sparse those of bags with an id."""
     if not job.bags.sparse:
         return sums
     lengths = job.bags.lengths
@@ -108,6 +113,7 @@ def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:
 
 
 def _cut(item: CheckedJob) -> list[_Chunk]:
+    """Chunks of about CHUNK_BYTES of work each, and of one sample at least."""
     size = item.job.bags.batch_size
     count = min(size, -(-item.work_bytes // CHUNK_BYTES))
     cuts = [size * part // count for part in range(count + 1)]

@@ -1,1 +1,1 @@
-"""Decides which versions a shard holds, and loads them."""
+"""Decides which versions a shard holds, loads them, and finds the rows of each."""

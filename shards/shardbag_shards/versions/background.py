@@ -19,7 +19,10 @@ _SWITCH_SECONDS = 0.0002
 
 
 def in_background(work: Callable[[], T]) -> T:
-    """Blocks. The work gets a thread of its own, since a priority cannot be raised again."""
+    """Run `work` at a low priority, and wait for it.
+
+    It gets a thread of its own, since a thread's priority cannot be raised again.
+    """
     usual = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:

@@ -15,7 +15,7 @@ from shardbag_shards.versions.overlay import Indices, RowChange
 def changes_in(
     directory: ModelDirectory, update: Manifest, pieces: Sequence[Piece]
 ) -> dict[int, RowChange]:
-    """By the position of each piece that the update touches."""
+    """The update's rows for each piece that it touches, by the piece's position in `pieces`."""
     tables, changes = read_update(directory, update), {}
     for at, piece in enumerate(pieces):
         if piece.table in tables:

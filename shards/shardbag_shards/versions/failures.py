@@ -32,12 +32,15 @@ def file_states(directory: ModelDirectory, version: int) -> FileStates:
 
 @dataclass
 class LoadFailure:
+    """A version's latest failure to load."""
+
     error: Error
     files: FileStates
     """As they were before the try."""
     pause: float
     retry_at: float
     logged: str = ""
+    """The error that was logged last, without its numbers."""
 
     @property
     def lacks_memory(self) -> bool:
@@ -45,22 +48,27 @@ class LoadFailure:
 
 
 class LoadFailures:
+    """Spaces out the tries at each version that does not load, and logs each cause once.
+
+    The pause doubles with each failure, up to a minute. It ends early if the cause may have gone:
+    the version's files have changed, or memory that it lacked has been freed.
+    """
+
     def __init__(self) -> None:
         self.by_version: dict[VersionId, LoadFailure] = {}
 
-    def add(
-        self, version: VersionId, error: Error, files: FileStates, seconds_spent: float
-    ) -> None:
+    def add(self, version: VersionId, error: Error, files: FileStates, seconds: float) -> None:
+        """Records a try that took `seconds` and failed, and starts the version's pause."""
         last = self.by_version.get(version)
         pause = _FIRST_PAUSE_SECONDS
         if last is not None and last.files == files:
             pause = min(2 * last.pause, _LONGEST_PAUSE_SECONDS)
-        retry_at = time.monotonic() + max(pause, _PAUSE_PER_SECOND_SPENT * seconds_spent)
-        self.by_version[version] = LoadFailure(
-            error, files, pause, retry_at, last.logged if last else ""
-        )
+        retry_at = time.monotonic() + max(pause, _PAUSE_PER_SECOND_SPENT * seconds)
+        logged = last.logged if last else ""
+        self.by_version[version] = LoadFailure(error, files, pause, retry_at, logged)
 
     def paused(self) -> set[VersionId]:
+        """The versions that must not be tried again yet."""
         now = time.monotonic()
         return {version for version, failure in self.by_version.items() if failure.retry_at > now}
 

@@ -11,12 +11,14 @@ _LONGEST_SECONDS = 600.0
 
 
 class LeaseTable:
+    """Each caller's latest leases. They expire unless renewed, so a dead caller holds nothing."""
+
     def __init__(self) -> None:
         self.has_heard_from_a_caller = False
         self._by_caller: dict[str, list[tuple[float, Lease]]] = {}
 
     def replace(self, caller: str, leases: Iterable[Lease]) -> bool:
-        """Whether this is news, and not only a renewal."""
+        """Set all of a caller's leases. True if they changed, and were not only renewed."""
         now = time.monotonic()
         timed = [(now + min(each.duration_ms / 1000, _LONGEST_SECONDS), each) for each in leases]
         if len(timed) > MAX_LEASES_PER_CALLER:
@@ -28,6 +30,7 @@ class LeaseTable:
         return before is None or [each for _, each in before] != [each for _, each in timed]
 
     def active(self) -> list[Lease]:
+        """The leases that have not expired. The others are forgotten."""
         now = time.monotonic()
         self._by_caller = {
             caller: left

@@ -1,4 +1,4 @@
-"""From a full version's manifest to a slot's rows, checked and ready on their device."""
+"""A version as a shard holds it, and `load`, which makes one from a full version's file."""
 
 import hashlib
 import itertools
@@ -51,6 +51,8 @@ class Planning:
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where one shard holds and pools its rows. Unlike Planning, it may differ between shards."""
+
     device: DeviceChoice = "auto"
     kernel: KernelChoice = "auto"
     gpu: int = 0
@@ -60,7 +62,7 @@ class Hardware:
 
 @dataclass(eq=False)
 class CopyOfRows:
-    """A full version's rows on their device, which its row updates share."""
+    """One copy of a full version's rows on a device, shared by the versions that update it."""
 
     overlay: Overlay
     chain: list[Manifest]
@@ -68,11 +70,16 @@ class CopyOfRows:
     layout: str
     """A hash of the tables and the plan."""
     number: int = field(default_factory=itertools.count().__next__)
+    """Greater for a copy that was loaded later."""
 
 
 @dataclass(frozen=True)
 class LoadedVersion:
-    """One slot of one version. Its rows stay for as long as a request refers to this."""
+    """One slot's rows of one version: `locator` finds them, and `pooler` sums them.
+
+    It always gives the same answers. Its rows stay for as long as anything refers to it, so a call
+    that is under way outlives the dropping of its version.
+    """
 
     model: Model
     pooler: Pooler
@@ -88,6 +95,7 @@ class LoadedVersion:
 
     @cached_property
     def description_id(self) -> str:
+        """Equal for versions that describe the same model, so callers need not fetch it again."""
         return _digest(self.copy.layout, self.model.requires)
 
 
@@ -99,6 +107,7 @@ def load(
     hardware: Hardware,
     extra_rows: Sequence[int] = (),
 ) -> LoadedVersion:
+    """Map and check a slot's pieces of a full version, and put them on their device."""
     pieces = model.plan.by_shard[slot]
     started = time.monotonic()
     mapped = map_pieces(directory, manifest, pieces)

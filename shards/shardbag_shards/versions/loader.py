@@ -1,4 +1,8 @@
-"""Gets a slot to any version by the least work: from rows that it holds, or else from the files."""
+"""Loads any version by the least work: from rows that the shard holds, or else from the files.
+
+A version's *chain* is the full version that it builds on, then each row update up to itself. If a
+copy of that full version is held, only updates are applied to it, or undone.
+"""
 
 import logging
 from collections import deque
@@ -25,8 +29,12 @@ from shardbag_shards.versions.policy import MAX_UNUSED_VERSIONS
 
 log = logging.getLogger(__name__)
 
+_Versions = Sequence[LoadedVersion]
+
 
 class LoadOutcome(NamedTuple):
+    """What one load achieved. It may have both versions and an error, if it failed part way."""
+
     loaded: list[LoadedVersion]
     """The version and some on the way to it; after a failure, those that came before it."""
     error: Error | None
@@ -35,7 +43,10 @@ class LoadOutcome(NamedTuple):
 
 
 class Loader:
-    """Its methods block, and only one may run at a time."""
+    """Loads one slot's versions, and never changes what a version that is held answers.
+
+    Its methods block, and only one may run at a time.
+    """
 
     def __init__(
         self, directory: ModelDirectory, slot: int, planning: Planning, hardware: Hardware
@@ -45,15 +56,14 @@ class Loader:
         self.model = self._first_model()
         """The one that was planned last. Every version must have its id."""
 
-    def load(
-        self, version: VersionId, held: Sequence[LoadedVersion], is_urgent: bool
-    ) -> LoadOutcome:
+    def load(self, version: VersionId, held: _Versions, is_urgent: bool) -> LoadOutcome:
+        """Errors are returned, not raised. An urgent load does not give way to lookups."""
         chain: list[Manifest] = []
         reached: deque[LoadedVersion] = deque()
         try:
             chain = self._chain(version)
             extra_rows: list[int] = []
-            start = self._best_start(held, chain)
+            start = self._start_of(chain, held)
             while True:
                 # Other shards may stop at any of the updates, and routers need one in common.
                 reached = deque(maxlen=1 if start is None else MAX_UNUSED_VERSIONS)
@@ -61,12 +71,13 @@ class Loader:
                     start = self._load_full(chain[0], held, extra_rows, is_urgent)
                     reached.append(start)
                 try:
-                    reached.extend(self._follow(start, chain))
+                    reached.extend(self._apply_updates(start, chain))
                     return LoadOutcome(list(reached), None, [])
                 except OutOfSpareRows as error:
                     if extra_rows:
                         raise
                     log.warning("%s; loading version %d afresh, with more", error, version.number)
+                # Once more, from a new copy with enough spare rows for the whole chain.
                 extra_rows = spare_rows_for(self._directory, chain[1:], self._pieces(start.model))
                 start = None
         except Exception as error:
@@ -83,12 +94,10 @@ class Loader:
             )
         return chain
 
-    def _best_start(
-        self, held: Sequence[LoadedVersion], chain: list[Manifest]
-    ) -> LoadedVersion | None:
-        """The latest copy of the chain's full version, if it can be taken to the chain's end."""
-        kin = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
-        if (start := max(kin, key=lambda each: each.copy.number, default=None)) is None:
+    def _start_of(self, chain: list[Manifest], held: _Versions) -> LoadedVersion | None:
+        """A version on the latest copy of the chain's full version, if that can reach the end."""
+        same_base = [each for each in held if each.copy.chain[0].uid == chain[0].uid]
+        if (start := max(same_base, key=lambda each: each.copy.number, default=None)) is None:
             return None
         # Only an update's own file says which rows to put back, and it may have been deleted.
         to_undo = start.copy.chain[_shared_links(start.copy.chain, chain) :]
@@ -97,10 +106,12 @@ class Loader:
     def _load_full(
         self,
         manifest: Manifest,
-        held: Sequence[LoadedVersion],
+        held: _Versions,
         extra_rows: list[int],
         is_urgent: bool,
     ) -> LoadedVersion:
+        """A new copy of a full version's rows, from its file."""
+
         def work() -> LoadedVersion:
             model = self._plan(manifest)
             self._check_memory(model, held)
@@ -117,7 +128,9 @@ class Loader:
                 f"restart the replicas one at a time to change over ({error})"
             ) from None
 
-    def _follow(self, start: LoadedVersion, chain: list[Manifest]) -> Iterator[LoadedVersion]:
+    def _apply_updates(
+        self, start: LoadedVersion, chain: list[Manifest]
+    ) -> Iterator[LoadedVersion]:
         """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
         copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
         shared = _shared_links(copy.chain, chain)
@@ -126,11 +139,11 @@ class Loader:
             copy.overlay.apply(restored)
         copy.chain = chain[:shared]
         if shared == len(chain):
-            yield _version_of(start, chain[-1])
+            yield _updated(start, chain[-1])
         for update in chain[shared:]:
             copy.overlay.apply(changes_in(directory, update, pieces))
             copy.chain.append(update)
-            yield _version_of(start, update)
+            yield _updated(start, update)
 
     def _pieces(self, model: Model) -> list[Piece]:
         return model.plan.by_shard[self._slot]
@@ -144,7 +157,7 @@ class Loader:
         self.model = self._planning.model(manifest, like=self.model)
         return self.model
 
-    def _check_memory(self, model: Model, held: Sequence[LoadedVersion]) -> None:
+    def _check_memory(self, model: Model, held: _Versions) -> None:
         limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model))
         copies = {each.copy: each.model for each in held}.items()
         used = sum(copy.overlay.nbytes + self._row_and_map_bytes(its)[1] for copy, its in copies)
@@ -185,12 +198,13 @@ def older_versions(directory: ModelDirectory, wanted: int) -> list[VersionId]:
 
 
 def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
+    """How many versions two chains have in common, from their start."""
     pairs = zip(first, second, strict=False)
     return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
 
 
-def _version_of(start: LoadedVersion, manifest: Manifest) -> LoadedVersion:
-    """A row update keeps all but the rows: plan, checks and prepared kernel calls."""
+def _updated(start: LoadedVersion, manifest: Manifest) -> LoadedVersion:
+    """The version that the overlay has just reached. It shares all but its locator and name."""
     model = replace(
         start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
     )

@@ -1,4 +1,15 @@
-"""Keeps a slot's versions: watches the directory and the leases, and does as the policy says."""
+"""Loads and drops a shard's versions as the model directory and the callers' leases change.
+
+The *wanted* version is the one that the directory asks for: the pinned one, or else the newest. A
+*lease* is a caller's request to hold a version for some seconds, renewed with each status call. A
+version is *needed* while it is wanted or leased. A swap from version 1 to 2 goes like this:
+
+1. `watch_directory` sees that 2 is wanted, and wakes `load_and_drop`.
+2. `policy.next_action` says to load 2. `Loader` does so on a thread, while 1 keeps serving.
+3. The shard announces the change. A router that sees 2 on every slot moves its lookups to it,
+   and stops leasing 1 when it no longer uses it.
+4. Once 1 has not been needed for `keep_previous_seconds`, the policy says to drop it.
+"""
 
 import asyncio
 import logging
@@ -23,17 +34,24 @@ log = logging.getLogger(__name__)
 
 # Routers find a new shard within this time, and only they know which versions are in use.
 _LISTEN_SECONDS = 2.0
+# Leases, idle times and pauses run out without an event, so the policy is asked this often.
 _RECHECK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class RetentionSettings:
+    """How often a shard looks for a new version, and how long it keeps one that is not needed."""
+
     poll_seconds: float
     keep_previous_seconds: float
 
 
 class VersionManager:
-    """Lives on the event loop. Whatever could block it runs on other threads."""
+    """Holds the wanted version and the leased ones. If a load fails, those in use keep serving.
+
+    It gathers the facts, and carries out what `policy.next_action` decides, one action at a time.
+    It lives on the event loop, so its state needs no lock; whatever blocks runs on other threads.
+    """
 
     def __init__(
         self,
@@ -47,8 +65,9 @@ class VersionManager:
         self.wanted = directory.wanted()
         self.held: dict[VersionId, LoadedVersion] = {}
         self.by_uid: dict[str, LoadedVersion] = {}
+        """The same versions as `held`, by the name that calls use."""
         self.withdrawn: set[VersionId] = set()
-        """Held versions that the directory has gone back on, or has given another's number."""
+        """Held versions that were deleted from the directory, or whose number another now has."""
         self.loading: VersionId | None = None
         self.failures = LoadFailures()
         self.directory_problem = ""
@@ -57,17 +76,23 @@ class VersionManager:
         self._last_needed: set[VersionId] = set()
         self._fallbacks = older_versions(directory, self.wanted.version)
         self._has_loaded = False
+        # With only one version to have, routers cannot be using another.
         has_choice = self.wanted.version > 1 or self.wanted.is_pinned
         self._listen_until = time.monotonic() + (_LISTEN_SECONDS if has_choice else 0)
         self._wake = asyncio.Event()
 
     def record_leases(self, request: StatusRequest) -> None:
+        """Replace the caller's leases, unless they are for another model."""
         is_ours = request.model_id in ("", self._loader.model.id)
         if is_ours and self._leases.replace(request.caller, request.leases):
             self._wake.set()
 
     def why_unready(self) -> str:
-        """A rolling restart stops the next replica once this one is ready to take its lookups."""
+        """Why this shard should not get traffic yet, or "" if it should.
+
+        It waits for the versions that routers use, and not only for the wanted one, because a
+        rolling restart stops the next replica as soon as this one is ready.
+        """
         if not self.held:
             return f"loading version {(self.loading or self.wanted.id).number}"
         if not self._leases.has_heard_from_a_caller and time.monotonic() < self._listen_until:
@@ -83,6 +108,7 @@ class VersionManager:
         return ""
 
     async def watch_directory(self) -> None:
+        """Polls for the wanted version, and for changes to the files of those that failed."""
         while True:
             await asyncio.sleep(self._retention.poll_seconds)
             wanted, problem, held = self.wanted, "", set(self.held)
@@ -92,13 +118,10 @@ class VersionManager:
                 problem = str(error)
             withdrawn = self.withdrawn
             if not problem:
-                # Only what was held before the look: a later load may be of a later version.
+                # `held` is from before the poll: a version loaded since may be newer than `wanted`.
                 self.withdrawn = (withdrawn | _withdrawn(held, wanted)) - {wanted.id}
-            if (wanted, problem, withdrawn) != (
-                self.wanted,
-                self.directory_problem,
-                self.withdrawn,
-            ):
+            is_same = wanted == self.wanted and problem == self.directory_problem
+            if not is_same or withdrawn != self.withdrawn:
                 if problem and not self.directory_problem:
                     log.error("cannot look for new versions: %s", problem)
                 self.wanted, self.directory_problem = wanted, problem
@@ -109,7 +132,10 @@ class VersionManager:
                 self.failures.retry_if_files_changed(version, files)
 
     async def load_and_drop(self, is_ready: asyncio.Event) -> None:
-        """Raises if no version at all can be loaded at the start, or if the GPU fails."""
+        """Carries out the policy for ever, and sets `is_ready` once the shard can serve.
+
+        Raises if no version at all can be loaded at the start, or if the GPU fails.
+        """
         while True:
             self._wake.clear()
             action = next_action(self._policy_input())
@@ -133,7 +159,11 @@ class VersionManager:
         return {self.wanted.id, *map(_leased_id, self._leases.active())}
 
     def _mark_needed(self) -> float:
-        """What was needed at the last look counts too: a long load may have come in between."""
+        """Restarts the idle time of each needed version, and returns the time.
+
+        Those that were needed at the last call count too: a long load may have come in between, and
+        must not use up the time for which the previous version is kept.
+        """
         now, needs = time.monotonic(), self._needed_versions()
         self._needed_at.update(dict.fromkeys((needs | self._last_needed) & self.held.keys(), now))
         self._last_needed = needs
@@ -158,9 +188,8 @@ class VersionManager:
 
     async def _load(self, version: VersionId) -> None:
         self.loading, started = version, time.monotonic()
-        is_urgent = version in [
-            _leased_id(each) for each in self._leases.active() if each.is_urgent
-        ]
+        leases = self._leases.active()
+        is_urgent = any(lease.is_urgent and _leased_id(lease) == version for lease in leases)
         files = await asyncio.to_thread(file_states, self._directory, version.number)
         held = list(self.held.values())
         outcome = await asyncio.to_thread(self._loader.load, version, held, is_urgent)
@@ -186,6 +215,7 @@ class VersionManager:
         self._on_change()
 
     def _hold(self, loaded: LoadedVersion) -> None:
+        """Start serving a version. A held one with its number but another uid is withdrawn."""
         version = loaded.id
         self.withdrawn |= {other for other in self.held if other.number == version.number}
         self.withdrawn.discard(version)
@@ -195,6 +225,7 @@ class VersionManager:
             self.failures.by_version.pop(version, None)
 
     async def _drop(self, versions: list[VersionId]) -> None:
+        """Stop serving these versions. Calls that are under way keep the rows until they end."""
         dropped = [self.held.pop(version) for version in versions]
         self.by_uid = {loaded.model.version_uid: loaded for loaded in self.held.values()}
         self._needed_at = {version: self._needed_at[version] for version in self.held}
@@ -210,7 +241,7 @@ def _leased_id(lease: Lease) -> VersionId:
 
 
 def _withdrawn(held: set[VersionId], wanted: Activation) -> set[VersionId]:
-    """Those whose folders must have been deleted, for this version to be the wanted one."""
+    """The held versions whose folders must have been deleted, given what is now wanted."""
     return {
         each
         for each in held

@@ -33,7 +33,10 @@ class OutOfSpareRows(Error):
 
 
 class Overlay:
-    """One thread applies updates, while any number pool."""
+    """The row updates on one copy of the rows. No place is overwritten while it may be read.
+
+    One thread applies updates, while any number call `places_of`.
+    """
 
     def __init__(self, pooler: Pooler) -> None:
         self.pooler = pooler
@@ -41,6 +44,7 @@ class Overlay:
         self._generation = 0
         self._readers: list[tuple[int, weakref.ref[object]]] = []
         self._retired: deque[tuple[int, int, Indices]] = deque()
+        """(generation, piece, the spare places that it replaced), oldest first."""
 
         # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
         # memory until they are written, so the map holds a row's distance from its own place.
@@ -73,9 +77,8 @@ class Overlay:
         places = {at: self._free[at].peek(len(change.ids)) for at, change in changes.items()}
         for at, change in changes.items():
             if len(places[at]) < len(change.ids):
-                raise OutOfSpareRows(
-                    f"table {self.pooler.pieces[at].table!r} has no spare rows left"
-                )
+                table = self.pooler.pieces[at].table
+                raise OutOfSpareRows(f"table {table!r} has no spare rows left")
         for at, change in changes.items():
             self.pooler.write(at, places[at], change.rows)
 
@@ -100,6 +103,7 @@ class Overlay:
             places += bags.ids
             return places
 
+        # An earlier generation: step back from each place that was filled after it.
         moved = (places != 0).nonzero()[0]
         places += bags.ids
         shifts = _pick(self._spare_shift, bags.pieces)[bounds.searchsorted(moved, "right") - 1]
@@ -113,7 +117,7 @@ class Overlay:
         return places
 
     def _reclaim(self) -> None:
-        """A place that generation g replaced is read only by generations before g."""
+        """Frees places that nobody reads: only generations before g read one that g replaced."""
         self._readers = [(number, reader) for number, reader in self._readers if reader()]
         oldest = self._readers[0][0] if self._readers else self._generation
         while self._retired and self._retired[0][0] <= oldest:

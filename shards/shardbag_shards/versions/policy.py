@@ -1,4 +1,4 @@
-"""What a shard should load or let go of next, as a function of what it knows now."""
+"""What a shard should load or drop next, as a pure function of what it knows now."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ MAX_UNUSED_VERSIONS = 64
 
 
 class HeldVersion(NamedTuple):
+    """What the policy needs to know of a version that is loaded."""
+
     copy: int
     """Names the copy of the rows that it reads. Row updates share their full version's."""
     idle_seconds: float
@@ -19,14 +21,17 @@ class HeldVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class PolicyInput:
+    """All that a decision depends on, at one moment. The policy reads no clock and no file."""
+
     wanted: VersionId
+    """The version that the model directory asks for."""
     held: Mapping[VersionId, HeldVersion]
     keep_seconds: float
     leased: Set[VersionId] = frozenset()
     urgent: Set[VersionId] = frozenset()
-    """Leased versions whose lookups fail for want of this slot."""
+    """Leased versions whose lookups fail now, because no replica of this slot holds them."""
     failed: Set[VersionId] = frozenset()
-    """Not worth another try yet."""
+    """Those that failed to load, and are not worth another try yet."""
     too_large: Set[VersionId] = frozenset()
     """Those that failed for lack of memory."""
     fallbacks: Sequence[VersionId] = ()
@@ -34,14 +39,19 @@ class PolicyInput:
 
 
 class Load(NamedTuple):
+    """The action of loading one version that is not held."""
+
     version: VersionId
 
 
 class Drop(NamedTuple):
+    """The action of dropping some versions that are held."""
+
     versions: list[VersionId]
 
 
 def next_action(state: PolicyInput) -> Load | Drop | None:
+    """Drop what has expired; else load the most pressing version that is missing; else None."""
     needs = [*sorted(state.urgent, reverse=True), state.wanted, *sorted(state.leased, reverse=True)]
     unused = [version for version in state.held if version not in needs]
     if expired := _expired(state, unused):
@@ -51,19 +61,19 @@ def next_action(state: PolicyInput) -> Load | Drop | None:
             continue
         if version not in state.failed:
             return Load(version)
-        if version in state.too_large and (to_drop := _to_drop_for(version, state, unused)):
+        if version in state.too_large and (to_drop := _evictions(version, state, unused)):
             return Drop(to_drop)
     return next((Load(version) for version in state.fallbacks if version not in state.failed), None)
 
 
 def _expired(state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:
-    """Spare versions may keep one copy of the rows alive, besides those that are in use."""
-    latest_first = sorted(
-        sorted(unused, reverse=True), key=lambda each: state.held[each].idle_seconds
-    )
-    kept = [
-        version for version in latest_first if state.held[version].idle_seconds < state.keep_seconds
-    ]
+    """The unused versions to drop: those idle for too long, and those over a limit.
+
+    The most recently needed stay. They may keep alive one copy of the rows besides those in use.
+    """
+    idle = {version: state.held[version].idle_seconds for version in unused}
+    latest_first = sorted(sorted(unused, reverse=True), key=idle.__getitem__)
+    kept = [version for version in latest_first if idle[version] < state.keep_seconds]
     if state.held and state.wanted not in state.held:
         # The last good version stays, for a router that has yet to connect.
         last_good = max(state.held, key=lambda version: (version < state.wanted, version))
@@ -74,11 +84,10 @@ def _expired(state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:
     return sorted(set(unused) - set(kept[:MAX_UNUSED_VERSIONS]))
 
 
-def _to_drop_for(
-    version: VersionId, state: PolicyInput, unused: list[VersionId]
-) -> list[VersionId]:
+def _evictions(version: VersionId, state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:
+    """What to give up so that `version`, which did not fit in memory, may be tried again."""
     if not state.leased and state.wanted not in state.held:
         return []  # No router has said what it can do without.
     if not unused and version in state.urgent and state.wanted in state.held.keys() - state.leased:
-        return [state.wanted]
+        return [state.wanted]  # Lookups fail without `version`, and nobody uses the wanted one yet.
     return sorted(unused)

@@ -31,6 +31,8 @@ def _version_option(name: str, text: str, **limits: float) -> Any:
 
 @dataclass(frozen=True)
 class ShardOptions:
+    """The flags that every shard takes. Its methods sort them into the shard's own settings."""
+
     sharding: ShardingOption = "auto"
     memory: MemoryOption = None
     plan: Annotated[
