@@ -162,7 +162,7 @@ class VersionManager:
         """Restarts the idle time of each needed version, and returns the time.
 
         Those that were needed at the last call count too: a long load may have come in between, and
-        must not use up the time for which the previous version is kept.
+        their leases may have lasted until its end.
         """
         now, needs = time.monotonic(), self._needed_versions()
         self._needed_at.update(dict.fromkeys((needs | self._last_needed) & self.held.keys(), now))

@@ -150,8 +150,9 @@ async def test_the_previous_version_is_kept_for_its_time_and_then_dropped(rig):
 
 
 @on_fake_clock
-async def test_a_long_load_does_not_use_up_the_previous_versions_time(rig):
+async def test_a_lease_that_ends_during_a_load_counts_until_the_load_ends(rig):
     await rig.start()
+    rig.lease(1, seconds=10)
     rig.load_seconds = 2 * KEEP_SECONDS
     await rig.swap_to(2)
     await asyncio.sleep(3 * KEEP_SECONDS - 2)
