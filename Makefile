@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest generator we support: its code loads on every later protobuf runtime.
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
+QUICK := base model request routing planner cluster store shards/versions fanout/test_batcher.py \
+	fanout/test_deadlines.py client/test_throttle.py transport/test_frames.py \
+	compatibility/test_released_plans.py project/test_layout.py
 
-.PHONY: demo test lint format protos bench bench-triton soak test-deploy gpu-check
+.PHONY: demo test test-quick lint format protos bench bench-triton soak test-deploy gpu-check
 
 demo: .venv/.installed
 	$(BIN)/shardbag demo
 
 test: .venv/.installed-dev .venv/protoc/.installed
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile
+
+# The tests of logic that start few processes or none.
+test-quick: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(addprefix tests/,$(QUICK))
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -102,28 +102,30 @@ class Shard:
 
     def _pool(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
         """A small call is answered at once. For a large one, this returns a coroutine."""
-        started = time.monotonic()
+        context = call.context
         try:
-            loaded, work = self._admit(call, started)
-            blocks = self._workers.pool_if_small(loaded, work, call.context.deadline, len(call.context.request_ids))
+            loaded, work = self._admit(call)
+            blocks = self._workers.pool_if_small(
+                loaded, work, context.deadline, len(context.request_ids)
+            )
         except Exception as error:
-            self._failed(call, started, error)
+            self._failed(call, error)
             raise
         if blocks is None:
-            return self._pool_on_threads(call, started, loaded, work)
-        return self._answer(call, started, work, blocks)
+            return self._pool_on_threads(call, loaded, work)
+        return self._answer(call, work, blocks)
 
     async def _pool_on_threads(
-        self, call: Incoming, started: float, loaded: LoadedVersion, work: list[CheckedJob]
+        self, call: Incoming, loaded: LoadedVersion, work: list[CheckedJob]
     ) -> ReplyBody:
         try:
             blocks = await self._workers.pool(loaded, work, call.context.deadline)
         except BaseException as error:
-            self._failed(call, started, error)
+            self._failed(call, error)
             raise
-        return self._answer(call, started, work, blocks)
+        return self._answer(call, work, blocks)
 
-    def _admit(self, call: Incoming, started: float) -> tuple[LoadedVersion, list[CheckedJob]]:
+    def _admit(self, call: Incoming) -> tuple[LoadedVersion, list[CheckedJob]]:
         """The call's version and its checked work. Referring to the version keeps its rows."""
         admission = self.server.admission
         admission.check(len(call.request))
@@ -135,18 +137,18 @@ class Shard:
         size = len(call.request) + sum([item.result_bytes for item in work])
         check_limit(size, admission.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
         call.reservation.take(admission, size)
-        self._metrics.validation.observe(time.monotonic() - started)
+        self._metrics.validation.observe(time.monotonic() - call.context.started)
         return loaded, work
 
     def _answer(
-        self, call: Incoming, started: float, work: list[CheckedJob], blocks: list[memoryview]
+        self, call: Incoming, work: list[CheckedJob], blocks: list[memoryview]
     ) -> ReplyBody:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
         self.server.recorder.succeeded(call.context)
         return ReplyBody(b"", blocks)
 
-    def _failed(self, call: Incoming, started: float, error: BaseException) -> None:
+    def _failed(self, call: Incoming, error: BaseException) -> None:
         self.server.recorder.failed(call.context, error)
         if isinstance(error, DeviceFault):
             self.server.stop(error)
