@@ -38,7 +38,12 @@ def test_tls_and_the_token_pass_through_the_proxy(call, tmp_path):
 
 @pytest.mark.parametrize(
     ("host", "exempt"),
-    [("localhost", "other, localhost"), ("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "127.0.0.0/8")],
+    [
+        ("localhost", "other, localhost"),
+        ("127.0.0.1", "127.0.0.1"),
+        ("127.0.0.1", "127.0.0.0/8"),
+        ("127.0.0.1", "*"),
+    ],
 )
 @pytest.mark.parametrize("variable", ["no_proxy", "no_grpc_proxy"])
 def test_a_host_may_be_exempt(call, monkeypatch, variable, host, exempt):

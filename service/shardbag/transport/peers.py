@@ -135,7 +135,8 @@ class Peers:
         make_stream: MakeStream = BuiltinStream
         if self._uses_grpcio:
             # If `no_proxy` lists a name, grpcio cannot know that it covers the name's addresses.
-            make_stream = partial(grpcio.GrpcioStream, may_use_proxy=address == target.name)
+            is_proxied = address == target.name and grpcio.is_proxied(address.host)
+            make_stream = partial(grpcio.GrpcioStream, may_use_proxy=is_proxied)
         pause = _FIRST_PAUSE_SECONDS
         while any(address in found for found in self._resolved.values()):
             connection = Connection(

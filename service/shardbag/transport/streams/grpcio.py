@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import ssl
+import threading
 from contextlib import suppress
 from pathlib import Path
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
@@ -26,11 +27,24 @@ def prepare() -> None:
     if _started_in_pid not in (None, os.getpid()):
         raise Error(
             "the grpcio transport cannot work in a process that was forked after its parent had "
-            "used it; use the builtin transport, fork before the first call, or start processes "
-            "with multiprocessing's 'spawn' method"
+            "used grpcio; use the builtin transport, fork before the first call, or start "
+            "processes with multiprocessing's 'spawn' method"
         )
     _started_in_pid = os.getpid()
+    # grpcio's own fork handlers abort about one child in four, even one that never calls it. It
+    # reads this when the process makes its first channel or server.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     logging.getLogger("asyncio").addFilter(_is_worth_logging)
+
+
+def _note_other_users() -> None:
+    """A child also lacks the thread that grpc.aio started for the application's own channels."""
+    global _started_in_pid
+    if any("_poll_wrapper" in thread.name for thread in threading.enumerate()):
+        _started_in_pid = _started_in_pid or os.getpid()
+
+
+os.register_at_fork(before=_note_other_users)
 
 
 def is_proxied(host: str) -> bool:
@@ -54,7 +68,7 @@ class GrpcioStream:
         path: str,
         security: Security,
         reader: Reader,
-        may_use_proxy: bool = True,
+        may_use_proxy: bool,
     ) -> None:
         self.headers: dict[str, str] = {}
         self.is_writable = False
@@ -79,8 +93,9 @@ class GrpcioStream:
         code, details = StatusCode.UNAVAILABLE, "the connection was closed"
         try:
             async with self._open_channel() as channel:
-                call = channel.stream_stream(self._path)(metadata=self._security.metadata())
-                await self._read(call)
+                await self._read(
+                    channel.stream_stream(self._path)(metadata=self._security.metadata())
+                )
             code = StatusCode.OK
         except grpc.aio.AioRpcError as error:
             code, details = error.code(), self._explain(error)
@@ -130,7 +145,7 @@ class GrpcioStream:
         if self.headers or error.code() != StatusCode.UNAVAILABLE:
             return details
         details = details.rpartition("last error: ")[2]
-        if self._may_use_proxy and is_proxied(self._address.host):
+        if self._may_use_proxy:
             return f"{details} (an HTTP proxy is set, by grpc_proxy, https_proxy or http_proxy)"
         if "Connection refused" in details:
             return "nothing is listening there"
