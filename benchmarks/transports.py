@@ -17,7 +17,8 @@ from benchmarks.harness import Row, say
 from benchmarks.model import CACHE, Model
 from benchmarks.processes import BenchmarkError, Server
 from benchmarks.system import TIMEOUT, serve
-from shardbag.fanout.hedged_call import RetryBudget, exchange
+from shardbag.base.context import CallContext
+from shardbag.fanout.hedged_call import RetryBudget, call_any
 from shardbag.loadgen.shapes import Shape
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.connection import Outgoing, Received
@@ -65,8 +66,8 @@ def encode(model: Model, batch_size: int) -> bytes:
 
 
 async def call(peers: Peers, request: bytes, budget: RetryBudget) -> Received:
-    outgoing = Outgoing(METHOD_LOOKUP, request, time.monotonic() + TIMEOUT)
-    return await exchange(peers.usable, outgoing, budget)
+    outgoing = Outgoing(METHOD_LOOKUP, request, CallContext(TIMEOUT))
+    return await call_any(peers.usable, outgoing, budget)
 
 
 async def take_turn(peers: Peers, request: bytes, callers: int, seconds: float) -> Turn:

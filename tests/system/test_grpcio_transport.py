@@ -5,14 +5,16 @@ import sys
 
 import pytest
 
-from tests.support.cluster import environment, free_port, router
+from shardbag import Client, Error
+from tests.support.cluster import Cluster, environment, free_port, router, wait_until
 
 PRELUDE = """
 import asyncio, os, signal, sys, threading, time
 import grpc, uvloop
 from shardbag import Error
+from shardbag.base.context import CallContext
 from shardbag.client.background import BackgroundCall
-from shardbag.fanout.hedged_call import RetryBudget, exchange
+from shardbag.fanout.hedged_call import RetryBudget, call_any
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.connection import Outgoing
 from shardbag.transport.peers import Peers, targets_of
@@ -27,8 +29,8 @@ async def connect(transport="grpcio"):
 
 async def call(peers, times=1):
     for _ in range(times):
-        outgoing = Outgoing(METHOD_GET_CLUSTER, b"", time.monotonic() + 30)
-        await exchange(peers.usable, outgoing, RetryBudget())
+        outgoing = Outgoing(METHOD_GET_CLUSTER, b"", CallContext(30))
+        await call_any(peers.usable, outgoing, RetryBudget())
 
 async def visit(transport="grpcio", times=1):
     await call(peers := await connect(transport), times)
@@ -104,3 +106,38 @@ fork("grpcio", os._exit)
 """
     (line,) = run(program, GRPC_ENABLE_FORK_SUPPORT="0")
     assert REFUSAL in line
+
+
+def test_clients_and_a_router_on_it_give_the_same_rows_and_ask_for_the_proxy(counting_dir):
+    program = """
+from shardbag import Client
+for direct in False, True:
+    with Client(sys.argv[1], 30, direct=direct, transport="grpcio") as client:
+        print(client.lookup({"sum": [[0, 3], [1]]})["sum"][:, 0].tolist())
+os.environ["grpc_proxy"] = f"http://127.0.0.1:{sys.argv[2]}"
+try:
+    Client(sys.argv[1], 30, transport="grpcio").model()
+except Error as error:
+    print("proxy" in str(error))
+"""
+    with Cluster(counting_dir, 2, router_arguments=["--transport=grpcio"]) as cluster:
+        command = [sys.executable, "-c", PRELUDE + program, cluster.address, str(free_port())]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment())
+    assert done.stdout.splitlines() == ["[5.0, 2.0]", "[5.0, 2.0]", "True"], done.stderr
+
+
+@pytest.mark.parametrize("transport", ["builtin", "grpcio"])
+def test_a_routers_flag_decides_whether_it_calls_shards_through_a_proxy(transport):
+    proxy = {"grpc_proxy": f"http://127.0.0.1:{free_port()}"}
+    with router(
+        [f"127.0.0.1:{free_port()}"], f"--transport={transport}", env=proxy, fork=False
+    ) as up:
+        up.wait_ready("/healthz")
+        with Client(up.address, 30) as client:
+            wait_until(lambda: "cannot reach" in client.status()["problem"], "it has dialled")
+            assert ("proxy" in client.status()["problem"]) == (transport == "grpcio")
+
+
+def test_an_unknown_transport_is_refused_when_the_client_is_made():
+    with pytest.raises(Error, match="no transport 'grpc'; choose 'builtin' or 'grpcio'"):
+        Client("127.0.0.1:1", transport="grpc")

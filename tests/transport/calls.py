@@ -1,9 +1,9 @@
 """A real server in the test's own process, and calls to it through `Peers`."""
 
 import asyncio
-import time
 from contextlib import asynccontextmanager
 
+from shardbag.base.context import CallContext
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.transport.channels import SHARD_STREAM
@@ -54,7 +54,7 @@ class Call:
 
     def __init__(self, connection, request=b""):
         self.reply, self.stalls = asyncio.get_running_loop().create_future(), 0
-        self.id = connection.send(Outgoing(METHOD_POOL, request, time.monotonic() + 30), self)
+        self.id = connection.send(Outgoing(METHOD_POOL, request, CallContext(30)), self)
 
     def answered(self, connection, received):
         self.reply.set_result(received)
