@@ -24,7 +24,7 @@ _SETTLE_SECONDS = 3.0
 # How long a lookup that has failed waits to hear whether the router has moved to other shards.
 _SECOND_OPINION_SECONDS = 0.25
 # And how long it then waits to reach the shards that the router says are well.
-_CATCH_UP_SECONDS = 0.5
+_RESYNC_SECONDS = 0.5
 
 
 class Direct:
@@ -45,11 +45,11 @@ class Direct:
             if not self._has_started:  # The router has no model yet, and will say so itself.
                 return await self._routers.lookup(request, context)
         if request.options.version is not None:
-            await self._cluster.catch_up(request.options.version)
+            await self._cluster.poll_for_version(request.options.version)
         try:
             return await self._fanout.lookup(self._fanout.admit(request), context)
         except Unavailable:
-            if not await self._catch_up():
+            if not await self._resync_with_router():
                 raise
         return await self._fanout.lookup(self._fanout.admit(request), context)
 
@@ -80,7 +80,7 @@ class Direct:
 
         await self._cluster.wait_until(is_settled, _SETTLE_SECONDS)
 
-    async def _catch_up(self) -> bool:
+    async def _resync_with_router(self) -> bool:
         """Whether a lookup is worth another try, now that we have what the router has.
 
         Old shards may stop as soon as routers know the new ones, which is before we do. And a
@@ -102,7 +102,7 @@ class Direct:
             now = self._cluster.model.current or version
             return now.is_complete and now.model.version_uid == report.version_uid
 
-        await self._cluster.wait_until(agrees, _CATCH_UP_SECONDS)
+        await self._cluster.wait_until(agrees, _RESYNC_SECONDS)
         return agrees() or version is not self._cluster.model.current
 
     async def _follow(self) -> None:

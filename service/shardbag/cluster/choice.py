@@ -18,6 +18,8 @@ def best_version(
     def rank(candidate: ServedVersion) -> tuple[bool, bool, bool, bool, int, bool]:
         version, is_pinned = candidate.model.version, wanted.is_pinned
         is_current_version = current is not None and version == current.model.version
+        # Under a pin: the pinned version, else the current one, else one older than the pin.
+        # Then the newest, and on a tie the current one.
         return (
             not candidate.is_withdrawn,
             is_pinned and version == wanted.version,

@@ -20,7 +20,7 @@ from shardbag.transport.streams.interface import Transport
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_CATCH_UP_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 _GIVE_UP_LEASES_SECONDS = 0.25
 
 
@@ -43,7 +43,7 @@ class Cluster:
         self._updated = asyncio.Event()
         self._on_change = on_change
 
-    async def catch_up(self, number: int) -> None:
+    async def poll_for_version(self, number: int) -> None:
         """Ask the shards before a version is refused: another router may have heard of it first."""
         since = time.monotonic()
 
@@ -55,7 +55,7 @@ class Cluster:
 
         if not is_settled():
             self._poll_all_now()
-            await self.wait_until(is_settled, _CATCH_UP_SECONDS)
+            await self.wait_until(is_settled, _WAIT_SECONDS)
 
     async def wait_for_slots(self, version: ServedVersion, slots: set[int]) -> None:
         """Until they hold this version, or another version is served in its place."""
@@ -63,10 +63,10 @@ class Cluster:
 
         def is_settled() -> bool:
             held = all(any(each.ended is None for each in version.slots[slot]) for slot in slots)
-            may_yet_load = slots <= model.slots_catching_up(version)
+            may_yet_load = slots <= model.slots_that_may_load(version)
             return held or model.current is not current or not may_yet_load
 
-        await self.wait_until(is_settled, _CATCH_UP_SECONDS)
+        await self.wait_until(is_settled, _WAIT_SECONDS)
 
     async def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
         """For news from the shards to make something true, but no longer than this."""

@@ -10,7 +10,7 @@ from shardbag.v1.shards_pb2 import StatusRequest
 LEASE_SECONDS = 10
 
 
-class WantedLeases(NamedTuple):
+class LeaseSet(NamedTuple):
     """The versions that the shards must keep, or load, for this caller. Each poll renews them."""
 
     versions: dict[str, int]
@@ -35,17 +35,15 @@ class WantedLeases(NamedTuple):
 
 def leases_for(
     current: ServedVersion | None, used: Iterable[ServedVersion], statuses: Iterable[ShardStatus]
-) -> WantedLeases:
+) -> LeaseSet:
     versions = {each.model.version_uid: each.model.version for each in used}
     if current is None:
-        return WantedLeases(versions | _fallbacks(statuses))
+        return LeaseSet(versions | _fallbacks(statuses))
     model, lost = current.model, frozenset(current.lost_slots())
     if lost:
         versions |= _fallbacks(status for status in statuses if status.model_id == model.id)
     # When all slots are lost, the shards may as well start again with the wanted version.
-    return WantedLeases(
-        versions, model.id, model.version_uid, lost if current.live else frozenset()
-    )
+    return LeaseSet(versions, model.id, model.version_uid, lost if current.live else frozenset())
 
 
 def _fallbacks(statuses: Iterable[ShardStatus]) -> dict[str, int]:

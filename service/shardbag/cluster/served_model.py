@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from shardbag.base.errors import NotFound, Unavailable
 from shardbag.cluster.choice import best_version, later
-from shardbag.cluster.leases import LEASE_SECONDS, WantedLeases, leases_for
+from shardbag.cluster.leases import LEASE_SECONDS, LeaseSet, leases_for
 from shardbag.cluster.served_version import Key, ServedVersion
 from shardbag.cluster.status_poll import PolledStatus, failure_of
 from shardbag.model.model import Model
@@ -34,7 +34,7 @@ class ServedModel:
         self.current: ServedVersion | None = None
         """What lookups get. It stays when a shard is lost, since other requests still work."""
         self.versions: dict[Key, ServedVersion] = {}
-        self.leases = WantedLeases({})
+        self.leases = LeaseSet({})
         self._polled, self._connection_problems = polled, connection_problems
         self._on_update = on_update
         self._activations: dict[str, Activation] = {}
@@ -95,7 +95,7 @@ class ServedModel:
         self.leases = leases_for(self.current, used, statuses)
         self._on_update()
 
-    def slots_catching_up(self, version: ServedVersion) -> set[int]:
+    def slots_that_may_load(self, version: ServedVersion) -> set[int]:
         """Slots with a working replica of this plan, which loads this version once it is leased."""
         model, slots = version.model, set()
         for connection, polled in self._polled.items():

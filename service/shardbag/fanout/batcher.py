@@ -1,4 +1,4 @@
-"""Sends concurrent requests as one, without delaying them, and holds each to its own deadline."""
+"""Sends concurrent requests as one, and holds each to its own deadline."""
 
 import asyncio
 import math
@@ -19,8 +19,8 @@ MAX_BAGS = 16_384
 MAX_IDS = 131_072
 # With this many batches of a signature in flight, requests wait for each other.
 MAX_IN_FLIGHT = 2
-# A batch that fails is sent again in this many parts, and so on until the fault is found.
-RETRY_PARTS = 4
+# A batch that fails is sent again as this many smaller ones, and so on until the fault is found.
+RETRY_SPLIT = 4
 MAX_RETRIES_IN_FLIGHT = 16
 
 R = TypeVar("R", bound=Request)
@@ -84,7 +84,7 @@ class Batcher(Generic[R]):
         # One timer for the soonest deadline costs far less than one for each request.
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
-        self._parts_to_retry: deque[list[_Waiter]] = deque()
+        self._to_retry: deque[list[_Waiter]] = deque()
         self._retries_in_flight = 0
         self._max_retries = MAX_RETRIES_IN_FLIGHT
 
@@ -185,7 +185,7 @@ class Batcher(Generic[R]):
             context = join_contexts([waiter.context for waiter in waiters])
             pooled = await self._run(self._combine(requests), context)
             if pooled.missing:  # The lost shard may not matter to all of them.
-                self._retry(waiters, RETRY_PARTS)
+                self._retry(waiters, RETRY_SPLIT)
                 return
             for waiter, answer in zip(waiters, separate(pooled, requests), strict=True):
                 waiter.settle(answer)
@@ -195,22 +195,22 @@ class Batcher(Generic[R]):
                 self._max_retries = max(1, min(self._max_retries, self._retries_in_flight) - 1)
                 self._retry(waiters, 1)
             elif len(waiters) > 1 and may_concern_only_some(error):
-                self._retry(waiters, RETRY_PARTS)
+                self._retry(waiters, RETRY_SPLIT)
             else:
                 for waiter in waiters:
                     waiter.settle(_copy(error))
 
-    def _retry(self, waiters: list[_Waiter], parts: int) -> None:
+    def _retry(self, waiters: list[_Waiter], split: int) -> None:
         """In the end a bad request is sent alone, so its error counts samples as its caller did."""
         for waiter in waiters:
             waiter.batch = None
-        size = -(-len(waiters) // parts)
-        self._parts_to_retry.extend(waiters[at : at + size] for at in range(0, len(waiters), size))
+        size = -(-len(waiters) // split)
+        self._to_retry.extend(waiters[at : at + size] for at in range(0, len(waiters), size))
         self._send_retries()
 
     def _send_retries(self) -> None:
-        while self._parts_to_retry and self._retries_in_flight < self._max_retries:
-            if waiters := [w for w in self._parts_to_retry.popleft() if not w.answer.done()]:
+        while self._to_retry and self._retries_in_flight < self._max_retries:
+            if waiters := [w for w in self._to_retry.popleft() if not w.answer.done()]:
                 self._retries_in_flight += 1
                 self._send(waiters, is_retry=True).add_done_callback(self._retry_ended)
         if not self._retries_in_flight:

@@ -109,7 +109,7 @@ class Fanout:
         missing: list[str] = []
         if len(live) < len(version.slots):
             needed = {item.kernel_call.shard for item in work} - live
-            if may_wait and needed and needed <= self._model.slots_catching_up(version):
+            if may_wait and needed and needed <= self._model.slots_that_may_load(version):
                 raise _SlotsBehind(needed)
             missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]

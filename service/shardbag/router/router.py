@@ -85,7 +85,7 @@ class Router:
             if request.options.version is not None:
                 admission.enter(size)  # It may wait here, and no queue is without a bound.
                 try:
-                    await self.cluster.catch_up(request.options.version)
+                    await self.cluster.poll_for_version(request.options.version)
                 finally:
                     admission.leave(size)
             if request.parts or self.cluster.model.current is not None:
@@ -123,7 +123,7 @@ class Router:
             wanted = parse(embeddings_pb2.GetModelRequest, call.request)
             version = wanted.version if wanted.HasField("version") else None
             if version is not None:
-                await self.cluster.catch_up(version)
+                await self.cluster.poll_for_version(version)
             return ReplyBody(
                 encode_model(self.model(wanted.model or None, version)).SerializeToString()
             )

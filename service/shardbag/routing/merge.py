@@ -19,8 +19,8 @@ ReplyBlock = tuple[Work, Floats]
 def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
     """The rows, columns and dtype of the block with which a shard answers this work."""
     call, bags = work
-    if call.cut_dim is not None:
-        return int(np.count_nonzero(bags.lengths)), call.cut_dim, np.dtype("<f4")
+    if call.row_wise_dim is not None:
+        return int(np.count_nonzero(bags.lengths)), call.row_wise_dim, np.dtype("<f4")
     return bags.batch_size, call.width, np.dtype("<f2" if call.half else "<f4")
 
 
@@ -53,11 +53,13 @@ def _fill(
 ) -> Floats:
     """One group's matrix.
 
-    Sums from whole tables are copied into place. Those from cut tables are added up, in shard
+    Sums from whole tables are copied into place. Those from row-wise tables are added up, in shard
     order so that rounding is repeatable. Only then is each MEAN divided, and fp32 narrowed.
     """
     size = request.parts[group.outputs[0].part].batch_size if group.outputs else request.batch_size
-    placed = sum([work.kernel_call.width for work, _ in blocks if work.kernel_call.cut_dim is None])
+    placed = sum(
+        [work.kernel_call.width for work, _ in blocks if work.kernel_call.row_wise_dim is None]
+    )
     # A call with no ids was not made, so its columns need zeros, as do those that are added to.
     allocate = np.empty if placed == group.width else np.zeros
     values: Floats = allocate((size, group.width), np.float16 if group.half else np.float32)
@@ -66,7 +68,7 @@ def _fill(
     added: set[str] = set()
     for work, block in blocks:
         call = work.kernel_call
-        if call.cut_dim is None:
+        if call.row_wise_dim is None:
             _copy_whole_sums(sums if call.narrows_later else values, call, block)
         else:
             _add_partial_sums(sums, work, block, is_first=added.isdisjoint(call.outputs))
@@ -104,7 +106,7 @@ def _copy_whole_sums(target: Floats, call: KernelCall, block: Floats) -> None:
 
 
 def _add_partial_sums(sums: Floats, work: Work, block: Floats, is_first: bool) -> None:
-    """Add the sums from pieces of cut tables. The block has a row for each bag that has an id."""
+    """Add the sums from row-wise pieces. The block has a row for each bag that has an id."""
     samples, pieces = work.bags.lengths.reshape(len(work.bags.pieces), -1).T.nonzero()
     starts = samples * sums.shape[1] + work.kernel_call.columns.take(pieces)
     # Row i of this view is the `dim` floats from flat position i, so any mix of dims is indexable.

@@ -29,7 +29,7 @@ class _Shared(NamedTuple):
     weighted: bool
     is_raw: bool
     narrows_later: bool
-    cut_dim: int | None
+    row_wise_dim: int | None
 
 
 class _PieceLookup(NamedTuple):
@@ -59,8 +59,8 @@ class KernelCall:
         self.narrows_later = shared.narrows_later
         """The answer is fp16, but this reply is fp32, since it has yet to be added or divided."""
         self.half = half and not shared.narrows_later
-        self.cut_dim = shared.cut_dim
-        """If the pieces are of cut tables, the dim that they share. None for whole tables."""
+        self.row_wise_dim = shared.row_wise_dim
+        """If the pieces are of row-wise tables, the dim that they share. None for whole tables."""
         self.outputs = [lookup.output.name for lookup in lookups]
         self.pieces = tuple(lookup.position for lookup in lookups)
         self.keys = np.array([lookup.output.key for lookup in lookups])
@@ -97,9 +97,11 @@ class OutputGroup:
         dims = [output.table.embedding_dim for output in outputs]
         *self.columns, self.width = accumulate(dims, initial=0)
 
-        is_cut = [output.table_plan.sharding == "row_wise" for output in outputs]
+        is_row_wise = [output.table_plan.sharding == "row_wise" for output in outputs]
         is_mean = [output.table.pooling == "mean" for output in outputs]
-        narrows_later = [half and (cut or mean) for cut, mean in zip(is_cut, is_mean, strict=True)]
+        narrows_later = [
+            half and (cut or mean) for cut, mean in zip(is_row_wise, is_mean, strict=True)
+        ]
         sum_dims = [dim * late for dim, late in zip(dims, narrows_later, strict=True)]
         *sum_columns, self.sums_width = accumulate(sum_dims, initial=0)
         spans = zip(self.columns, sum_dims, strict=True)
@@ -120,7 +122,7 @@ class OutputGroup:
                     output.table.is_weighted or bool(output.position_weights),
                     output.table.id_policy.mapped_by == "shard",
                     narrows_later[i],
-                    dims[i] if is_cut[i] else None,
+                    dims[i] if is_row_wise[i] else None,
                 )
                 calls[shared].append(_PieceLookup(output, piece, plan.positions[piece], column))
                 seen[piece.shard] += 1

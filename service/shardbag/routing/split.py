@@ -37,7 +37,7 @@ def _bags_for(call: KernelCall, batch: JaggedBatch, bounds: list[int]) -> Bags:
     id_runs, weights = [batch.values[span] for span in spans], None
     if call.weighted and batch.weights is not None:
         weights = np.concatenate([batch.weights[span] for span in spans])
-    if call.cut_dim is not None:
+    if call.row_wise_dim is not None:
         return _keep_own_rows(call, lengths, np.concatenate(id_runs), weights)
     ids: Integers = np.concatenate(id_runs, dtype="i8" if call.is_raw else "i4")
     lengths32 = lengths.astype(np.int32, copy=False)

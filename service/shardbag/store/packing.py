@@ -1,7 +1,7 @@
 """Rows to and from the bytes that the kernels read.
 
 An int8 or int4 row is an fp16 scale, an fp16 bias and the codes, low nibble first; a value is
-code * scale + bias. Rows of every dtype are padded with zeros to `core.schema.row_bytes`.
+code * scale + bias. Rows of every dtype are padded with zeros to `schema.row_bytes`.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """The shard server: says which versions it holds, and pools the bags that it is sent.
 
-One lookup goes through `Shard._pool`. `_admit` finds the version that the call names, checks the
-bags and reserves memory. `Workers` finds the rows' places and runs the kernel. `_answer` replies.
+One lookup goes through `Shard._pool`. `_check_and_reserve` finds the version that the call names,
+checks the bags and reserves memory. `Workers` runs the kernel, and `_answer` replies.
 """
 
 import secrets
@@ -104,7 +104,7 @@ class Shard:
         """A small call is answered at once. For a large one, this returns a coroutine."""
         context = call.context
         try:
-            loaded, work = self._admit(call)
+            loaded, work = self._check_and_reserve(call)
             blocks = self._workers.pool_if_small(
                 loaded, work, context.deadline, len(context.request_ids)
             )
@@ -125,7 +125,7 @@ class Shard:
             raise
         return self._answer(call, work, blocks)
 
-    def _admit(self, call: Incoming) -> tuple[LoadedVersion, list[CheckedJob]]:
+    def _check_and_reserve(self, call: Incoming) -> tuple[LoadedVersion, list[CheckedJob]]:
         """The call's version and its checked work. Referring to the version keeps its rows."""
         admission = self.server.admission
         admission.check(len(call.request))

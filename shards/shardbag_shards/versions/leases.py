@@ -11,7 +11,7 @@ _LONGEST_SECONDS = 600.0
 
 
 class LeaseTable:
-    """Each caller's latest leases. They expire unless renewed, so a dead caller holds nothing."""
+    """The latest leases of each router and direct client. They expire unless they are renewed."""
 
     def __init__(self) -> None:
         self.has_heard_from_a_caller = False

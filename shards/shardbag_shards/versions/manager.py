@@ -6,8 +6,8 @@ version is *needed* while it is wanted or leased. A swap from version 1 to 2 goe
 
 1. `watch_directory` sees that 2 is wanted, and wakes `load_and_drop`.
 2. `policy.next_action` says to load 2. `Loader` does so on a thread, while 1 keeps serving.
-3. The shard announces the change. A router that sees 2 on every slot moves its lookups to it,
-   and stops leasing 1 when it no longer uses it.
+3. The shard announces the change. A router that sees 2 on every slot leases it, and moves its
+   lookups to it once every slot has answered that poll. It then stops leasing 1.
 4. Once 1 has not been needed for `keep_previous_seconds`, the policy says to drop it.
 """
 
