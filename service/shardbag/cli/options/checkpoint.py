@@ -5,32 +5,25 @@ from typing import Annotated
 
 import typer
 
+from shardbag.cli.options.client import option
 from shardbag.model.schema import Dtype, Pooling
 
 ConfigOption = Annotated[
     Path | None,
-    typer.Option(
-        "--config",
-        envvar="SHARDBAG_CONFIG",
-        help="A YAML or JSON file that lists the tables; `shardbag inspect` drafts one.",
-    ),
+    option("config", "A YAML or JSON file that lists the tables; `shardbag inspect` drafts one."),
 ]
 PoolingOption = Annotated[
     Pooling | None,
-    typer.Option(
-        "--pooling",
-        envvar="SHARDBAG_POOLING",
-        case_sensitive=False,
-        help="The pooling of every table that does not state its own.",
+    option(
+        "pooling", "The pooling of every table that does not state its own.", case_sensitive=False
     ),
 ]
 DtypeOption = Annotated[
     Dtype | None,
-    typer.Option(
-        "--dtype",
-        envvar="SHARDBAG_DTYPE",
+    option(
+        "dtype",
+        "How to store every table that does not state its own. Default: as in the checkpoint.",
         case_sensitive=False,
-        help="How to store every table that does not state its own. Default: as in the checkpoint.",
     ),
 ]
 # No environment variable: trust is for one file, not for every file that a shell later meets.

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardbag.base.sizes import parse_bytes
+from shardbag.cli.options.client import option
 from shardbag.model.schema import Sharding
 
 
@@ -17,19 +18,14 @@ def _parse_memory(text: str) -> int:
 
 ShardingOption = Annotated[
     Sharding,
-    typer.Option(
-        "--sharding",
-        envvar="SHARDBAG_SHARDING",
-        help="How to place the tables that state no sharding of their own.",
-    ),
+    option("sharding", "How to place the tables that state no sharding of their own."),
 ]
 MemoryOption = Annotated[
     int | None,
-    typer.Option(
-        "--memory",
-        envvar="SHARDBAG_MEMORY",
+    option(
+        "memory",
+        "The most table bytes that one shard may hold, such as 80GiB.",
         parser=_parse_memory,
         metavar="SIZE",
-        help="The most table bytes that one shard may hold, such as 80GiB.",
     ),
 ]
