@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardbag import AsyncClient, JaggedBatch
@@ -43,29 +44,12 @@ async def run(
     grace = pace.timeout + 1
 
     async def send(request: RequestArrays) -> None:
-        await client.lookup(
-            [
-                JaggedBatch(
-                    part.keys, values=part.values, lengths=part.lengths, weights=part.weights
-                )
-                for part in request
-            ]
-        )
+        await client.lookup([JaggedBatch(**part._asdict()) for part in request])
 
-    async def drive(tally: Tally, seconds: float) -> None:
-        if pace.rate is None:
-            await closed_loop(send, pool, tally, callers=pace.callers, seconds=seconds, grace=grace)
-        else:
-            await open_loop(
-                send,
-                pool,
-                tally,
-                rate=pace.rate,
-                seconds=seconds,
-                seed=pace.seed,
-                max_in_flight=pace.max_in_flight,
-                grace=grace,
-            )
+    if pace.rate is None:
+        drive = partial(closed_loop, callers=pace.callers)
+    else:
+        drive = partial(open_loop, rate=pace.rate, seed=pace.seed, max_in_flight=pace.max_in_flight)
 
     async def watch(tally: Tally) -> None:
         for second in itertools.count():
@@ -74,11 +58,11 @@ async def run(
 
     # A workload that the server refuses gets one message instead of a run full of errors.
     await send(requests[0])
-    await drive(Tally(), pace.warmup)
+    await drive(send, pool, Tally(), seconds=pace.warmup, grace=grace)
     tally = Tally()
     watcher = asyncio.create_task(watch(tally))
     try:
-        await drive(tally, pace.seconds)
+        await drive(send, pool, tally, seconds=pace.seconds, grace=grace)
     finally:
         watcher.cancel()
     return tally
