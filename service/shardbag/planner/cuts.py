@@ -31,10 +31,8 @@ def cut_by_traffic(table: Table, count: int) -> list[RowRanges]:
         # Every part needs a row.
         rows = range(cuts[-1] + 1, table.num_embeddings - left + 2)
         at = bisect_left(rows, wanted, key=lambda row: lookups_before(table, row))
-        misses = [
-            (abs(lookups_before(table, r) - wanted), r) for r in rows[max(at - 1, 0) : at + 1]
-        ]
-        cuts.append(min(misses)[1])
+        nearest = rows[max(at - 1, 0) : at + 1]
+        cuts.append(min(nearest, key=lambda row: abs(lookups_before(table, row) - wanted)))
     return [[range(*ends)] for ends in pairwise([*cuts, table.num_embeddings])]
 
 

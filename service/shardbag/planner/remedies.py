@@ -22,12 +22,8 @@ def least_memory(tables: Sequence[Table], num_shards: int) -> int:
 
 def explain_shortfall(tables: Sequence[Table], num_shards: int, memory: int, fits: Fits) -> str:
     """One line. Each remedy has been tried on the planner, and is enough alone."""
-    remedies = [
-        _more_memory(tables, num_shards, memory, fits),
-        _more_shards(tables, num_shards, memory, fits),
-        _smaller_dtype(tables, num_shards, memory, fits),
-        _row_wise(tables, num_shards, memory, fits),
-    ]
+    searches = (_more_memory, _more_shards, _smaller_dtype, _row_wise)
+    remedies = [search(tables, num_shards, memory, fits) for search in searches]
     needed, available = _bytes_needed(tables, num_shards), num_shards * memory
     return (
         f"the model does not fit: it needs {_exactly(needed)}, and {_exactly(available)} are "

@@ -35,12 +35,9 @@ class _Formatter(logging.Formatter):
 def set_up_logs(process: str, style: LogFormat, level: LogLevel) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(process, style))
-    logging.basicConfig(level=max(logging.WARNING, _number(level)), handlers=[handler], force=True)
+    number = logging.getLevelNamesMapping()[level.upper()]
+    logging.basicConfig(level=max(logging.WARNING, number), handlers=[handler], force=True)
     for package in ("shardbag", "shardbag_shards"):
-        logging.getLogger(package).setLevel(_number(level))
+        logging.getLogger(package).setLevel(number)
     # It logs every connection that is not HTTP, such as a gRPC client at the wrong port.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-
-
-def _number(level: LogLevel) -> int:
-    return logging.getLevelNamesMapping()[level.upper()]
