@@ -265,13 +265,11 @@ class ModelDirectory:
 
     def _identity(self) -> tuple[str, str]:
         """The model id and name for a new version."""
-        if first := self._first_readable():
-            return first.model_id, first.name
-        if versions := self.versions():
+        first = self._first_readable()
+        if not first and (versions := self.versions()):
             # Raises why it is unreadable, unless another writer has only just added it.
             first = self._read(versions[0])
-            return first.model_id, first.name
-        return uuid.uuid4().hex, self.files.name
+        return (first.model_id, first.name) if first else (uuid.uuid4().hex, self.files.name)
 
     def _refuse_version_folder(self) -> None:
         if self.files.name.isdigit() and self.files.exists(MANIFEST):

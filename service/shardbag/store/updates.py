@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,8 @@ def publish_update(model_dir: str | Path, tables: Mapping[str, tuple[Any, Any]])
     """
     directory = ModelDirectory(model_dir)
     while True:
-        try:
+        with suppress(_SchemaChanged):
             return _publish(directory, tables).version
-        except _SchemaChanged:
-            continue
 
 
 def read_update(directory: ModelDirectory, manifest: Manifest) -> Update:
