@@ -46,10 +46,8 @@ class Collection:
         return {table.name: state[f"{group}.{table.name}.weight"] for table in self.tables}
 
     def id_map(self, table: str) -> IdMap:
-        raw_ids, rows = (
-            self.zch[table]._mch_sorted_raw_ids,
-            self.zch[table]._mch_remapped_ids_mapping,
-        )
+        remapper = self.zch[table]
+        raw_ids, rows = remapper._mch_sorted_raw_ids, remapper._mch_remapped_ids_mapping
         return IdMap(raw_ids.cpu().numpy(), rows.cpu().numpy())
 
 

@@ -34,7 +34,6 @@ class Place(NamedTuple):
 class Found:
     """An embedding module, or the remote one that took its place, and everywhere it is used."""
 
-    module: nn.Module
     what: Collection | Remote
     places: list[Place]
 
@@ -64,7 +63,7 @@ def find_modules(model: nn.Module, exclude: Sequence[str]) -> list[Found]:
         elif module in found:
             found[module].places.append(place)
         elif what := module if isinstance(module, Remote) else describe(path, module):
-            found[module] = Found(module, what, [place])
+            found[module] = Found(what, [place])
         else:
             for child_path, name, child in _children(path, module):
                 visit(child_path, child, Place((*place.ancestors, module), name))

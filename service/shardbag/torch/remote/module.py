@@ -40,6 +40,7 @@ class Remote(nn.Module):
     """Has no parameters, and keeps no reference to the rows of the module that it replaces."""
 
     _like: Tensor
+    _needs_every_id = False
 
     def __init__(self, collection: Collection) -> None:
         super().__init__()
@@ -47,7 +48,6 @@ class Remote(nn.Module):
         self.path, self.tables = collection.path, collection.tables
         self.is_plain, self.training = collection.is_plain, original.training
         self.binding: Binding | None = None
-        self._needs_every_id = False
         self._replaced_keys = set(original.state_dict())
         self._keep_hooks(original)
         # Follows `to()` and `half()` as the rows would have.

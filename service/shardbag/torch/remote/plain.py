@@ -26,9 +26,7 @@ class _RemoteTable(Remote):
 class RemoteEmbedding(_RemoteTable):
     """Answers as the nn.Embedding that `attach` replaced with it."""
 
-    def __init__(self, collection: Collection) -> None:
-        super().__init__(collection)
-        self._needs_every_id = True
+    _needs_every_id = True
 
     @uncompiled
     def forward(self, input: Tensor) -> Tensor:
