@@ -128,8 +128,6 @@ def _explain(error: ErrorDetails, document: dict[str, Any]) -> str:
             return f"{where}{key!r} is missing"
         case "string_too_short":
             return f"{where}{key!r} has an empty name"
-        case "value_error":
-            return f"{where}{error['ctx']['error']}"
         case "model_type":
             return f"{where}it is {given}; write a table like {{name: item, pooling: sum}}"
         case "list_type":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.per_rank import RankFile, sharded_from
+from shardbag.checkpoints.formats.per_rank import RankFile, Sharded, sharded_from
 from shardbag.checkpoints.formats.pickles import NeedsTrust, StandIn, attributes
 from shardbag.checkpoints.formats.torch_archive import explaining_damage, load
 from shardbag.checkpoints.formats.torch_tensors import NOT_A_TENSOR, tensor_from
@@ -38,11 +38,7 @@ def _read(source: SourceFile) -> RankFile:
         content = load(source)
         _refuse_model_parallel(source.path, content)
         for name, value in _leaves(content, ()):
-            if (
-                found := sharded_from(name, value)
-                or tensor_from(name, value)
-                or _object(name, value)
-            ):
+            if found := _saved_tensor(name, value):
                 if name in saved.tensors:
                     raise InvalidModel(f"{source.path} holds two tensors named {name!r}")
                 saved.tensors[name] = found
@@ -59,8 +55,10 @@ def _refuse_model_parallel(path: Path, content: Any) -> None:
         )
 
 
-def _object(name: str, value: Any) -> Tensor | None:
-    """An object in a weight's place must not pass unseen, since it may be a table."""
+def _saved_tensor(name: str, value: Any) -> Tensor | Sharded | None:
+    if found := sharded_from(name, value) or tensor_from(name, value):
+        return found
+    # An object in a weight's place must not pass unseen, since it may be a table.
     if isinstance(value, StandIn) and name.endswith(".weight"):
         return unreadable(name, (), "", NOT_A_TENSOR)
     return None
