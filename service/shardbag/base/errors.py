@@ -1,5 +1,8 @@
 """Every failure that shardbag reports on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The root of shardbag's errors. The message names the cause."""
@@ -34,3 +37,12 @@ class Unauthenticated(Error):
 
 class InvalidModel(Error):
     """A config, checkpoint, plan or model directory cannot be used."""
+
+
+@contextmanager
+def error_prefix(where: str) -> Iterator[None]:
+    """Start the message of any InvalidModel with the file or table that it is about."""
+    try:
+        yield
+    except InvalidModel as error:
+        raise InvalidModel(f"{where} {error}") from None

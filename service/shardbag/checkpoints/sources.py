@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.matching import check_shape, find_tensor, is_quantized
 from shardbag.checkpoints.positions import read_weights, refuse_dropped_weights, weights_around
@@ -82,7 +82,7 @@ def _source(
 
 
 def _id_map(table: Table, prefix: str | None, tensors: Sequence[Tensor]) -> IdMap | None:
-    try:
+    with error_prefix(f"table {table.name!r}:"):
         if prefix is None:
             if table.id_policy.has_id_map:
                 raise InvalidModel(
@@ -92,5 +92,3 @@ def _id_map(table: Table, prefix: str | None, tensors: Sequence[Tensor]) -> IdMa
         if table.id_policy.mapped_by == "router":
             raise InvalidModel(f"its ZCH map takes any id, so it cannot have 'ids: {table.ids}'")
         return read_id_map(prefix, table.num_embeddings, tensors)
-    except InvalidModel as error:
-        raise InvalidModel(f"table {table.name!r}: {error}") from None

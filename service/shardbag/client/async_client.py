@@ -13,7 +13,7 @@ from shardbag.messages.models import as_json
 from shardbag.model.model import Model
 from shardbag.request.features import BagsByFeature, Features, make_options, make_request
 from shardbag.request.pooled import Pooled
-from shardbag.request.request import ReplyDtype, Request
+from shardbag.request.request import Options, ReplyDtype, Request
 from shardbag.request.request_ids import as_request_id, new_request_id
 from shardbag.transport.peers import targets_of
 from shardbag.transport.security import Security, Tls
@@ -78,17 +78,9 @@ class AsyncClient:
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
         So does `inverse_indices`: for features with fewer bags, which bag each sample has.
         """
+        options = self._options_for(version, tables, dtype, allow_partial)
         request, context = self._prepare(
-            features,
-            weights,
-            inverse_indices,
-            batch_size,
-            version,
-            tables,
-            dtype,
-            allow_partial,
-            timeout,
-            request_id,
+            features, options, weights, inverse_indices, batch_size, timeout, request_id
         )
         return await self._send(request, context)
 
@@ -118,16 +110,19 @@ class AsyncClient:
     def __del__(self) -> None:
         self._close_soon()
 
+    def _options_for(self, version: Any, tables: Any, dtype: Any, allow_partial: Any) -> Options:
+        if version is None and tables is None and dtype is None and not allow_partial:
+            return self._options
+        dtype = self._options.dtype if dtype is None else dtype
+        return make_options(self._options.model, version, tables, dtype, allow_partial)
+
     def _prepare(
         self,
         features: Features,
+        options: Options,
         weights: BagsByFeature | None = None,
         inverse_indices: BagsByFeature | None = None,
         batch_size: int | None = None,
-        version: int | None = None,
-        tables: Sequence[str] | None = None,
-        dtype: ReplyDtype | None = None,
-        allow_partial: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> tuple[Request, CallContext]:
@@ -136,10 +131,6 @@ class AsyncClient:
         This must run on the caller's thread: only there does a copy from a GPU wait for the
         caller's CUDA stream.
         """
-        options = self._options
-        if version is not None or tables is not None or dtype is not None or allow_partial:
-            dtype = options.dtype if dtype is None else dtype
-            options = make_options(options.model, version, tables, dtype, allow_partial)
         seconds = self._timeout if timeout is None else as_timeout(timeout)
         name = new_request_id() if request_id is None else as_request_id(request_id)
         try:

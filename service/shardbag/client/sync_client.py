@@ -56,23 +56,18 @@ class Client:
         request_id: str | None = None,
     ) -> Pooled:
         """Pool each feature's bags; see `AsyncClient.lookup`."""
+        options = self._client._options_for(version, tables, dtype, allow_partial)
         request, context = self._client._prepare(
-            features,
-            weights,
-            inverse_indices,
-            batch_size,
-            version,
-            tables,
-            dtype,
-            allow_partial,
-            timeout,
-            request_id,
+            features, options, weights, inverse_indices, batch_size, timeout, request_id
         )
         return BackgroundCall(self._client._send, request, context).result()
 
-    def _start_lookup(self, features: Features, **options: Any) -> BackgroundCall[Pooled]:
+    def _start_lookup(
+        self, features: Features, version: int | None = None, tables: Sequence[str] | None = None
+    ) -> BackgroundCall[Pooled]:
         """As `lookup`, without waiting. The features must not change until it is done."""
-        return BackgroundCall(self._client._send, *self._client._prepare(features, **options))
+        options = self._client._options_for(version, tables, None, False)
+        return BackgroundCall(self._client._send, *self._client._prepare(features, options))
 
     def model(self, version: int | None = None) -> Model:
         """The served model's tables, outputs, features and pieces."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardbag.base import strict_json
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.model.plan import Piece, Plan
 from shardbag.model.schema import Schema
 
@@ -18,11 +18,9 @@ _KINDS = {int: "a whole number", str: "text", list: "a list"}
 
 def read_plan(path: str | Path, schema: Schema) -> Plan:
     """Only the pieces count. The id, bytes and shares follow from them, and are ignored."""
-    try:
+    with error_prefix(f"plan {path}:"):
         plan = _plan(_document(Path(path)))
         plan.check(schema)
-    except InvalidModel as error:
-        raise InvalidModel(f"plan {path}: {error}") from None
     return plan
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Schema
 from shardbag.store.activations import Activation, ActivationLog, ActivationRecord, VersionId
@@ -226,10 +226,8 @@ class ModelDirectory:
         if known := self._by_uid.get(child.parent):
             return known
         problem = f"version {child.version} is a row update of version {child.parent_version}"
-        try:
+        with error_prefix(f"{problem}:"):
             parent = self._read(child.parent_version)
-        except InvalidModel as error:
-            raise InvalidModel(f"{problem}: {error}") from None
         if parent.uid != child.parent or parent.schema != child.schema:
             raise InvalidModel(f"{problem}, but {self} holds another version under that number")
         # One copy of the schema for the whole chain.
@@ -245,10 +243,8 @@ class ModelDirectory:
     def _read(self, version: int) -> Manifest:
         name = f"{version}/{MANIFEST}"
         text = self.files.read(name)
-        try:
+        with error_prefix(f"cannot use {self.files.describe(name)}:"):
             manifest = decode_manifest(text)
-        except InvalidModel as error:
-            raise InvalidModel(f"cannot use {self.files.describe(name)}: {error}") from None
         if manifest.version != version:
             raise InvalidModel(
                 f"{self.files.describe(name)} is that of version {manifest.version}: "

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.base.names import first_repeated
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
@@ -67,14 +67,6 @@ def refusing(path: str, module: nn.Module) -> Iterator[None]:
         raise InvalidModel(
             f"cannot serve {label(path, module)}: {error}{advice}"
         ) from error.__cause__
-
-
-@contextmanager
-def _inside(part: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidModel as error:
-        raise InvalidModel(f"in {part}, {error}") from None
 
 
 def label(path: str, module: nn.Module) -> str:
@@ -142,7 +134,7 @@ def _torchrec(path: str, module: Any, tables: tuple[Table, ...], is_pooled: bool
         if list(inner) != (names := [table.name for table in tables]):
             raise InvalidModel(f"it has modules for {list(inner)}, but configs for {names}")
         for table, features in zip(tables, module._feature_names, strict=True):
-            with _inside(f"table {table.name!r}"):
+            with error_prefix(f"in table {table.name!r},"):
                 _check_against_config(inner[table.name], table, tuple(features))
     return Collection(path, module, tables, module, is_pooled)
 
@@ -171,7 +163,7 @@ def _table(config: Any, pooling: Any, is_weighted: bool) -> Table:
 
 
 def _wrapped(path: str, module: Any, inner: nn.Module) -> Collection:
-    with _inside(f"its {type(inner).__name__}"):
+    with error_prefix(f"in its {type(inner).__name__},"):
         collection = _describe(path, inner)
     if collection is None:
         raise InvalidModel(f"it wraps a {type(inner).__name__}, which is no embedding collection")
@@ -212,7 +204,7 @@ def _zch(path: str, module: Any) -> Collection:
     maps = module._managed_collision_collection
     if (kind := lineage(maps).get(f"{_LOCAL}mc_modules.ManagedCollisionCollection")) is None:
         raise InvalidModel(f"its maps are in a {type(maps).__name__}, which is not TorchRec's")
-    with _inside(f"its {type(maps).__name__}"):
+    with error_prefix(f"in its {type(maps).__name__},"):
         check_methods(maps, kind)
     # TorchRec pairs tables with maps by position, whatever their names.
     remappers = maps._managed_collision_modules.values()
@@ -237,7 +229,7 @@ def _require(module: nn.Module, name: str) -> None:
     kind = type(module)
     if kind.__name__ != name or not kind.__module__.startswith("torchrec.modules."):
         raise InvalidModel(f"it uses a {kind.__name__}, and only TorchRec's {name} is served")
-    with _inside(f"its {name}"):
+    with error_prefix(f"in its {name},"):
         check_methods(module, kind)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.checkpoints.documents import read_document
 from shardbag.checkpoints.formats.tiles import Tile, assemble
 from shardbag.checkpoints.tensors import Checkpoint, Tensor, unreadable
@@ -38,10 +38,8 @@ class Index:
 
 
 def read_index(path: Path) -> Index:
-    try:
+    with error_prefix(f"{path}:"):
         index = read_document(path)
-    except InvalidModel as error:
-        raise InvalidModel(f"{path}: {error}") from None
     files = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise InvalidModel(f"{path} is not a checkpoint's index: it has no valid 'weight_map'")
