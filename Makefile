@@ -4,7 +4,8 @@ BIN := .venv/bin
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
 QUICK := base model request routing planner cluster store shards/versions fanout/test_batcher.py \
 	fanout/test_deadlines.py client/test_throttle.py transport/test_frames.py \
-	compatibility/test_released_plans.py project/test_layout.py
+	compatibility/test_released_plans.py project/test_layout.py native/test_rows.py
+NATIVE := service/hatch_build.py $(wildcard service/shardbag/native/*.[ch])
 
 .PHONY: demo test test-quick lint format protos bench bench-triton soak test-deploy gpu-check
 
@@ -52,7 +53,7 @@ protos: .venv/protoc/.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+.venv/.installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[cpu]'
 	touch $@
 

@@ -11,7 +11,9 @@ RUN apt-get update \
 
 
 FROM python AS build
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
+# Without a compiler, shardbag.native would quietly fall back to NumPy.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-venv
 ENV PIP_NO_CACHE_DIR=1
 # pip stays outside the environment that is shipped.
 RUN python3 -m venv /pip && python3 -m venv --without-pip /opt/shardbag

@@ -25,10 +25,11 @@ from tests.support.documented import DOCUMENTED
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CPU = PROJECT["optional-dependencies"]["cpu"]
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+BUILT = "compiled" if shutil.which("cc") else "numpy"
 
 
-def check(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, env=OUTSIDE, capture_output=True, text=True)
+def check(*command, cwd=None, env=OUTSIDE):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -48,7 +49,7 @@ def with_dependencies(requirements):
     return found.values()
 
 
-def install(folder, package, *also_needed):
+def install(folder, package, *also_needed, env=OUTSIDE):
     """The `shardbag` command of a new environment."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
@@ -57,7 +58,7 @@ def install(folder, package, *also_needed):
             if not (packages / name).is_symlink():
                 (packages / name).symlink_to(distribution.locate_file(name))
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install"]
-    check(*pip, "--no-index", "--no-build-isolation", "--no-compile", package, cwd=folder)
+    check(*pip, "--no-index", "--no-build-isolation", "--no-compile", package, cwd=folder, env=env)
     return folder / "bin/shardbag"
 
 
@@ -83,7 +84,13 @@ def wheel(repository):
     return built
 
 
+def implementation(command):
+    code = "from shardbag import native; print(native.IMPLEMENTATION)"
+    return check(command.with_name("python"), "-c", code, cwd=command.parent).strip()
+
+
 def check_demo(command):
+    assert implementation(command) == BUILT
     output = check(command, "demo", cwd=command.parents[1])
     assert "random, not trained" in output
     assert "on 2 shards" in output
@@ -99,6 +106,17 @@ def test_a_wheel_runs_the_demo(wheel, tmp_path):
 def test_an_install_from_git_runs_the_demo(repository, tmp_path):
     package = f"shardbag[cpu] @ git+file://localhost{quote(str(repository))}"
     check_demo(install(tmp_path, package, *CPU, "hatchling"))
+
+
+def test_an_install_from_an_sdist_compiles(repository, tmp_path):
+    check(sys.executable, "-m", "hatchling", "build", "--target=sdist", cwd=repository)
+    (sdist,) = repository.glob("dist/*.tar.gz")
+    assert implementation(install(tmp_path, sdist, "hatchling")) == BUILT
+
+
+def test_an_install_needs_no_compiler(repository, tmp_path):
+    env = OUTSIDE | {"CC": str(tmp_path / "missing")}
+    assert implementation(install(tmp_path, repository, "hatchling", env=env)) == "numpy"
 
 
 @pytest.fixture(scope="module")

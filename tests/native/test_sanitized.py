@@ -1,0 +1,36 @@
+"""The compiled module's tests again, under AddressSanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hatch_build import compile_module
+
+
+@pytest.mark.parametrize("flags", [[], ["-DSHARDBAG_PORTABLE"]], ids=["dispatched", "portable"])
+def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not Path(runtime).is_absolute():
+        pytest.skip("needs gcc's libasan")
+    monkeypatch.setenv("CC", "gcc")
+    module = tmp_path / "_rows.abi3.so"
+    compile_module(module, "-fsanitize=address", "-O1", "-g", "-Wall", "-Werror", *flags)
+    env = os.environ | {
+        "SHARDBAG_TEST_NATIVE": str(module),
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little as it exits
+        "PYTHONMALLOC": "malloc",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    tests = Path(__file__).with_name("test_rows.py")
+    options = ["-q", "-s", "-k", "compiled", "--noconftest", "--assert=plain"]
+    command = [sys.executable, "-m", "pytest", *options, tests]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
