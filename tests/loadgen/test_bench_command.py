@@ -42,6 +42,17 @@ def test_a_named_shape_is_written_with_its_hints_and_cap(tmp_path):
     assert {(table.embedding_dim, table.dtype) for table in tables} == {(128, "fp16")}
 
 
+def test_the_history_shape_is_written_unpooled_and_loaded_a_sample_at_a_time(tmp_path):
+    bench("--write-model", tmp_path, "--shape", "history", "--max-rows", 200, "--dim", 8)
+    tables = ModelDirectory(tmp_path).newest().schema.tables
+    assert [table.num_embeddings for table in tables] == [200, 200, 128]
+    assert sum(table.ids_per_bag for table in tables) == 12_289
+    assert {(table.pooling, table.dtype) for table in tables} == {("none", "fp16")}
+    with serve(tmp_path) as cluster:
+        result = json.loads(bench(cluster.address, *QUICK, "--shape", "history", "--json").stdout)
+    assert (result["batch_size"], result["errors"]) == (1, {})
+
+
 def test_the_seed_decides_the_rows(tmp_path):
     for seed in (1, 1, 2):
         bench("--write-model", tmp_path, "--tables", 2, "--rows", 9, "--seed", seed)

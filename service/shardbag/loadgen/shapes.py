@@ -2,25 +2,28 @@
 
 from dataclasses import dataclass, replace
 
-from shardbag.model.schema import Dtype, Schema, Table
+from shardbag.model.schema import Dtype, Pooling, Schema, Table
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Each table's row count and ids per bag. Every table has one feature and SUM pooling."""
+    """Each table's row count and ids per bag. Every table has one feature."""
 
     rows: tuple[int, ...]
     ids_per_bag: tuple[int, ...]
     dim: int
+    pooling: Pooling = "sum"
+    dtype: Dtype = "int8"
 
     def capped(self, max_rows: int) -> "Shape":
         return replace(self, rows=tuple(min(rows, max_rows) for rows in self.rows))
 
-    def schema(self, dtype: Dtype, weighted: bool = False) -> Schema:
+    def schema(self, dtype: Dtype | None = None, weighted: bool = False) -> Schema:
         """Tables `t0`, `t1`, ..., which serve the features `f0`, `f1`, ..."""
+        kind = (self.pooling, weighted, dtype or self.dtype)
         return Schema(
             tuple(
-                Table(f"t{i}", rows, self.dim, (f"f{i}",), "sum", weighted, dtype, ids_per_bag=ids)
+                Table(f"t{i}", rows, self.dim, (f"f{i}",), *kind, ids_per_bag=ids)
                 for i, (rows, ids) in enumerate(zip(self.rows, self.ids_per_bag, strict=True))
             )
         )
@@ -47,4 +50,14 @@ CRITEO = Shape(
     dim=16,
 )  # fmt: skip
 
-SHAPES = {"dlrm": DLRM, "criteo": CRITEO}
+# MLPerf's DLRMv3: mlcommons/inference, recommendation/dlrm_v3. The tables are item, user and
+# category. A sample is one user, with 4,096 past items, 2,048 candidates and their categories.
+HISTORY = Shape(
+    rows=(1_000_000_000, 10_000_000, 128),
+    ids_per_bag=(6_144, 1, 6_144),
+    dim=512,
+    pooling="none",
+    dtype="fp16",
+)
+
+SHAPES = {"dlrm": DLRM, "criteo": CRITEO, "history": HISTORY}

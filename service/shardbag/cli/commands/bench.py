@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -25,13 +26,16 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 
 def bench_command(
+    context: typer.Context,
     connection: ClientOptions,
     address: Annotated[
         str | None, typer.Argument(metavar="ADDRESS", help="A router's gRPC address, as HOST:PORT.")
     ] = None,
-    batch_size: Annotated[int, _option(_WORKLOAD, "Samples in a request.", min=1)] = 32,
+    batch_size: Annotated[
+        int, _option(_WORKLOAD, "Samples in a request. For history, 1 unless given.", min=1)
+    ] = 32,
     shape: Annotated[
-        Literal["dlrm", "criteo"] | None,
+        Literal["dlrm", "criteo", "history"] | None,
         _option(_WORKLOAD, "Use this model's ids per bag and, when writing one, its tables."),
     ] = None,
     ids_per_bag: Annotated[
@@ -74,10 +78,14 @@ def bench_command(
     warmup: Annotated[float, _option(_LOAD, "Seconds of load before measuring.")] = 1.0,
     timeout: Annotated[float, _option(_LOAD, "Seconds that a request may take.")] = 5.0,
     direct: Annotated[bool, _option(_LOAD, "Call the shards, not the router.", "--direct")] = False,
+    local_bytes: Annotated[
+        int | None, _option(_LOAD, "The client's room for local tables. 0 turns them off.", min=0)
+    ] = None,
     dtype: Annotated[
         Dtype | None,
         typer.Option(
-            help="Of replies: fp32 (default) or fp16. Of a model's rows: int8 by default."
+            help="Of replies: fp32 (default) or fp16. Of a model's rows: int8 by default. "
+            "For history, both are fp16 by default."
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -100,9 +108,9 @@ def bench_command(
         _not_both(shape=shape, tables=tables)
         _not_both(shape=shape, rows=rows)
         base = SHAPES[shape] if shape else _even_shape(tables, rows, factors)
-        sized = Shape(base.rows, base.ids_per_bag, dim or base.dim)
+        sized = replace(base, dim=dim or base.dim)
         sized = sized.capped(max_rows) if max_rows else sized
-        _write(write_model, sized.schema(dtype or "int8", weighted), seed, as_json)
+        _write(write_model, sized.schema(dtype, weighted), seed, as_json)
         return
     if address is None or write_model is not None:
         raise InvalidRequest("give either a router's ADDRESS to load, or --write-model DIR")
@@ -120,6 +128,11 @@ def bench_command(
         _check_range("--rate", rate, 0.001, 1e9)
     if dtype not in (None, "fp32", "fp16"):
         raise InvalidRequest(f"replies are fp32 or fp16, not {dtype}")
+    if shape == "history":  # One sample's reply is already 12.6 MB.
+        source = context.get_parameter_source("batch_size")
+        batch_size = 1 if source and source.name == "DEFAULT" else batch_size
+        dtype = dtype or "fp16"
+    local: dict[str, Any] = {} if local_bytes is None else {"local_bytes": local_bytes}
 
     import uvloop
 
@@ -141,6 +154,7 @@ def bench_command(
             timeout=timeout,
             direct=direct,
             dtype="fp16" if dtype == "fp16" else "fp32",
+            **local,
             **connection.client_options(),
         ) as client:
             features = features_of(Schema(tuple((await client.model()).tables)), factors)
