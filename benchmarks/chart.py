@@ -25,7 +25,7 @@ def draw(results: dict[tuple[str, str], Round], out: Path) -> None:
     )
     panels = figure.subplots(len(loads), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (load, systems) in zip(panels, loads.items(), strict=True):
-        ours = [name.startswith(("routed", "direct")) for name in systems]
+        ours = [name.startswith(("routed", "direct", "stock")) for name in systems]
         names = [f"shardbag {n}" if mine else n for n, mine in zip(systems, ours, strict=True)]
         ends = [0.0] * len(systems)
         for role, (label, color) in _ROLES.items():
@@ -38,7 +38,7 @@ def draw(results: dict[tuple[str, str], Round], out: Path) -> None:
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("Loads are batch x callers. Each panel has its own scale.")
-    figure.suptitle("CPU µs per request on dlrm, over all processes (less is better)")
+    figure.suptitle("CPU µs per request, over all processes (less is better)")
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(out / "compare.png", dpi=130)

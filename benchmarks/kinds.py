@@ -14,7 +14,16 @@ from benchmarks.model import CACHE, Model, dlrm
 from benchmarks.peers import front
 from benchmarks.processes import launch
 from benchmarks.rounds import Case, alternate, figures, in_pairs, paired_ratio
-from benchmarks.system import MODES, Lookup, System, batch_of, both_modes, open_client, serve
+from benchmarks.system import (
+    LOCAL_WARMUP,
+    MODES,
+    Lookup,
+    System,
+    batch_of,
+    both_modes,
+    open_client,
+    serve,
+)
 from shardbag import AsyncClient, JaggedBatch
 from shardbag.loadgen.shapes import Shape
 from shardbag.loadgen.workload import Arrays
@@ -79,16 +88,20 @@ async def variable_batch(options: argparse.Namespace) -> dict[str, list[Row]]:
     requests = [ranking.expanded for ranking in rankings]
     cases = []
     async with contextlib.AsyncExitStack() as stack:
-        server = stack.enter_context(serve(model, 2))
-        for plain in await stack.enter_async_context(both_modes(server)):
-            client = await stack.enter_async_context(open_client(server, plain.name == "direct"))
+        # Local tables would hide what sending a bag once saves.
+        server = stack.enter_context(serve(model, 2, local=False))
+        for plain in await stack.enter_async_context(both_modes(server, local=False)):
+            client = await stack.enter_async_context(
+                open_client(server, plain.name == "direct", local=False)
+            )
             once = System(plain.name, server, _send_once(client, rankings))
             cases.append(Case("expanded", plain, model, requests, RANKING_CALLERS))
             cases.append(Case("variable-batch", once, model, requests, RANKING_CALLERS))
         measured = await alternate(cases, options.rounds, options.seconds)
     rows, ratios = in_pairs(cases, measured, "form", VARIABLE_BATCH_GOAL)
     title = (
-        f"dlrm ranking, with {SHARED_FEATURES} features the same for all {CANDIDATES} candidates"
+        f"dlrm ranking, with {SHARED_FEATURES} features the same for all {CANDIDATES} candidates, "
+        "and local tables off"
     )
     return {title: rows, "CPU of the variable-batch form, over that of the expanded one": ratios}
 
@@ -102,18 +115,22 @@ def _send_sequence(client: AsyncClient) -> Lookup:
 
 
 async def sequence(options: argparse.Namespace) -> dict[str, list[Row]]:
-    shape = Shape((options.max_rows,), (SEQUENCE_IDS,), SEQUENCE_DIM)
-    model = Model.of(shape, CACHE / f"sequence-{options.max_rows}", pooling="none")
+    shape = Shape((options.max_rows,), (SEQUENCE_IDS,), SEQUENCE_DIM, pooling="none")
+    model = Model.of(shape, CACHE / f"sequence-{options.max_rows}")
     async with contextlib.AsyncExitStack() as stack:
         peer = stack.enter_context(launch("benchmarks.peers.single", model.path))
         ours = {s: stack.enter_context(serve(model, 2, s)) for s in options.shardings}
         peer.wait_until_ready()
-        systems = [System("single", peer, await stack.enter_async_context(front.connect(peer)))]
+        systems = [
+            System("single", peer, await stack.enter_async_context(front.connect(peer, model)))
+        ]
         for sharding, server in ours.items():
             server.wait_until_ready()
             for mode in MODES:
                 client = await stack.enter_async_context(open_client(server, mode == "direct"))
-                systems.append(System(f"{mode}, {sharding}", server, _send_sequence(client)))
+                systems.append(
+                    System(f"{mode}, {sharding}", server, _send_sequence(client), LOCAL_WARMUP)
+                )
         pools = {load: model.requests(size) for load, (size, _) in SEQUENCE_LOADS.items()}
         cases = [
             Case(load, system, model, pools[load], callers)

@@ -4,6 +4,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,16 @@ from numpy.typing import NDArray
 from benchmarks.processes import ROOT
 from shardbag.base.errors import InvalidModel
 from shardbag.loadgen.random_model import write_random_model
-from shardbag.loadgen.shapes import DLRM, Shape
+from shardbag.loadgen.shapes import DLRM, HISTORY, Shape
 from shardbag.loadgen.workload import Arrays, features_of, synthesize
-from shardbag.model.schema import Pooling, Schema, Table
+from shardbag.model.schema import Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 
 CACHE = ROOT / "build" / "models"
+
+# A [batch, sum of dims] array or, for sequence tables, each feature's rows.
+Answer = NDArray[Any] | list[NDArray[Any]]
 
 
 class Model:
@@ -35,9 +39,9 @@ class Model:
         self.data = np.asarray(np.memmap(file, np.uint8, mode="c"))
 
     @classmethod
-    def of(cls, shape: Shape, path: Path, pooling: Pooling = "sum") -> "Model":
-        """An int8 model of this shape: the one at `path` if it fits, or else a new one there."""
-        schema = Schema(tuple(replace(t, pooling=pooling) for t in shape.schema("int8").tables))
+    def of(cls, shape: Shape, path: Path) -> "Model":
+        """A model of this shape: the one at `path` if it fits, or else a new one there."""
+        schema = shape.schema()
         with suppress(InvalidModel, OSError):
             if (model := cls(path)).schema == schema:
                 return model
@@ -53,6 +57,16 @@ class Model:
         """Uniform ids, the same ones every time."""
         features = features_of(self.schema, [ids_per_bag] if ids_per_bag else [])
         return [arrays for (arrays,) in synthesize(features, batch_size)]
+
+    def as_answer(self, request: Arrays, values: NDArray[Any]) -> Answer:
+        """Views of a peer's one array of results."""
+        first = self.schema.tables[0]
+        if first.pooling != "none":
+            return values.reshape(-1, self.width)
+        if len(self.keys) == 1:  # Splitting would be a visible part of a small request's cost.
+            return [values.reshape(-1, first.embedding_dim)]
+        counts = request.lengths.reshape(len(self.keys), -1).sum(axis=1)
+        return np.split(values.reshape(-1, first.embedding_dim), counts.cumsum()[:-1])
 
     def expected(self, request: Arrays) -> NDArray[np.float64]:
         """The answer, in plain NumPy. A sample's sequence lies side by side, as if pooled."""
@@ -73,3 +87,10 @@ class Model:
 
 def dlrm(max_rows: int) -> Model:
     return Model.of(DLRM.capped(max_rows), CACHE / f"dlrm-{max_rows}")
+
+
+def history(max_rows: int) -> Model:
+    """With `max_rows` items, and half as many users."""
+    items, users, categories = HISTORY.capped(max_rows).rows
+    shape = replace(HISTORY, rows=(items, max(1, users // 2), categories))
+    return Model.of(shape, CACHE / f"history-{max_rows}")

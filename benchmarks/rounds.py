@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.harness import Row, say
 from benchmarks.model import Model
 from benchmarks.processes import BenchmarkError, Meter, cpu_seconds, tcp_bytes_received
-from benchmarks.system import TIMEOUT, System
+from benchmarks.system import TIMEOUT, InProcess, System
 from shardbag.loadgen.driver import closed_loop
 from shardbag.loadgen.tally import Tally
 from shardbag.loadgen.workload import Arrays
@@ -23,7 +23,7 @@ class Case:
     """One system under one closed-loop load."""
 
     load: str
-    system: System
+    system: System | InProcess
     model: Model
     requests: Sequence[Arrays]
     callers: int
@@ -48,13 +48,25 @@ async def check(case: Case) -> None:
     answers = await asyncio.gather(*map(case.system.lookup, requests))
     for request, answer in zip(requests, answers, strict=True):
         expected = case.model.expected(request)
+        if isinstance(answer, list):
+            answer = np.hstack([rows.reshape(len(expected), -1) for rows in answer])
         rtol = 1e-3 if answer.dtype == np.float16 else 1e-5
         if answer.shape != expected.shape or not np.allclose(answer, expected, rtol, atol=1e-4):
             raise BenchmarkError(f"{case.system.name} gave a wrong answer on {case.load}")
 
 
+async def warm_up(cases: Sequence[Case]) -> None:
+    """Bring each system to its steady state, under the largest requests that it will get."""
+    by_size = sorted(cases, key=lambda case: len(case.requests[0].values))
+    for case in {id(case.system): case for case in by_size}.values():
+        if case.system.warmup:
+            await _drive(case, itertools.cycle(case.requests), case.system.warmup)
+
+
 async def alternate(cases: Sequence[Case], rounds: int, seconds: float) -> list[list[Round]]:
     """Every round of each case. Taking turns spreads a noisy spell over all of them."""
+    # Before the check, so that it sees answers made as the timed ones are.
+    await warm_up(cases)
     for case in cases:
         await check(case)
     # A full collection over torch's modules and the request pools would land on one case.

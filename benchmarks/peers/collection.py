@@ -1,10 +1,12 @@
-"""TorchRec's int8 collections over a model's stored rows, set up for speed."""
+"""TorchRec's int8 collections, and a plain gather, over a model's stored rows, set up for speed."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.quant.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
@@ -53,6 +55,44 @@ def load_sequence(model: Model, table: Table) -> Forward:
         return rows
 
     return forward
+
+
+def load_whole(model: Model) -> Callable[[NDArray[np.int32], NDArray[np.int32]], NDArray[Any]]:
+    """Every table in this process: from ids and lengths to the answer."""
+    tables, keys = model.schema.tables, list(model.keys)
+    if tables[0].pooling != "none":
+        forward = load(model, tables)
+    elif tables[0].dtype == "fp16":
+        return _load_gather(model)
+    else:
+        forward = load_sequence(model, *tables)
+
+    def answer(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[Any]:
+        features = KeyedJaggedTensor(
+            keys, torch.from_numpy(values), lengths=torch.from_numpy(lengths)
+        )
+        return forward(features).numpy()
+
+    return answer
+
+
+def _load_gather(model: Model) -> Callable[[NDArray[np.int32], NDArray[np.int32]], NDArray[Any]]:
+    """`index_select` on fp16 tables of one dim, straight into one array so that none is joined."""
+    [dim] = {table.embedding_dim for table in model.schema.tables}
+    tables = [
+        torch.from_numpy(model.stored_rows(table).view(np.float16)[:, :dim])
+        for table in model.schema.tables
+    ]
+
+    def gather(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[Any]:
+        counts = lengths.reshape(len(tables), -1).sum(axis=1).tolist()
+        rows = torch.empty((len(values), dim), dtype=torch.float16)
+        by_table = torch.from_numpy(values).split(counts)
+        for table, ids, out in zip(tables, by_table, rows.split(counts), strict=True):
+            torch.index_select(table, 0, ids, out=out)
+        return rows.numpy()
+
+    return gather
 
 
 def _settings(table: Table) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 from numpy.typing import NDArray
 
+from benchmarks.model import Answer, Model
 from benchmarks.processes import HOST, Server
 from benchmarks.system import TIMEOUT, Lookup
 from shardbag.loadgen.workload import Arrays
@@ -34,7 +35,7 @@ def _message(name: str, *fields: str) -> Any:
 Request = _message("Request", "values", "lengths")
 Reply = _message("Reply", "values")
 
-Pool = Callable[[NDArray[np.int32], NDArray[np.int32]], Awaitable[NDArray[np.float32]]]
+Pool = Callable[[NDArray[np.int32], NDArray[np.int32]], Awaitable[NDArray[Any]]]
 
 
 def arguments() -> argparse.Namespace:
@@ -75,17 +76,18 @@ def channel_to(server: Server) -> grpc.aio.Channel:
 
 
 @contextlib.asynccontextmanager
-async def connect(server: Server) -> AsyncIterator[Lookup]:
+async def connect(server: Server, model: Model) -> AsyncIterator[Lookup]:
+    first = model.schema.tables[0]
+    dtype = np.float16 if (first.pooling, first.dtype) == ("none", "fp16") else np.float32
     async with channel_to(server) as channel:
         call = channel.unary_unary(
             "/peer.Embeddings/Lookup", Request.SerializeToString, Reply.FromString
         )
 
-        async def lookup(request: Arrays) -> NDArray[np.float32]:
+        async def lookup(request: Arrays) -> Answer:
             values = request.values.astype(np.int32)  # As shardbag does: half the bytes.
             message = Request(values=values.tobytes(), lengths=request.lengths.tobytes())
             reply = await call(message, timeout=TIMEOUT)
-            batch_size = len(request.lengths) // len(request.keys)
-            return np.frombuffer(reply.values, np.float32).reshape(batch_size, -1)
+            return model.as_answer(request, np.frombuffer(reply.values, dtype))
 
         yield lookup

@@ -4,18 +4,19 @@ import shutil
 import socket
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from benchmarks.compare import ratios
+from benchmarks.compare import choose, ratios
 from benchmarks.kinds import share_longest_bags
 from benchmarks.model import Model
-from benchmarks.peers import floor
+from benchmarks.peers import floor, in_process
 from benchmarks.processes import BenchmarkError, cpu_seconds, launch, tcp_bytes_received
 from benchmarks.rounds import Case, Round, alternate, median, paired_ratio
-from benchmarks.system import System
-from shardbag.loadgen.shapes import Shape
+from benchmarks.system import InProcess, System
+from shardbag.loadgen.shapes import HISTORY, Shape
 from shardbag.loadgen.workload import Arrays
 
 SHAPE = Shape(rows=(40, 7), ids_per_bag=(3, 1), dim=8)
@@ -53,6 +54,49 @@ def test_right_answers_are_timed_and_wrong_ones_are_refused(model):
         [rounds] = asyncio.run(measure(server))
     used = [{role for role, cpu in result.cpu_us.items() if cpu > 0} for result in rounds]
     assert used == [{"caller", "router"}] * 2
+
+
+def test_sequences_are_checked_feature_by_feature(tmp_path):
+    model = Model.of(replace(HISTORY, rows=(40, 9, 5), ids_per_bag=(6, 1, 6), dim=4), tmp_path)
+    lookup = in_process.load(model)
+
+    async def swapped(request):
+        return (await lookup(request))[::-1]
+
+    def measure(lookup):
+        case = Case("tiny", InProcess("gather", lookup), model, model.requests(2), callers=2)
+        return asyncio.run(alternate([case], rounds=1, seconds=0.05))
+
+    [[result]] = measure(lookup)
+    assert result.cost == result.cpu_us["caller"] > 0
+    with pytest.raises(BenchmarkError, match="wrong answer"):
+        measure(swapped)
+
+
+def test_answers_are_checked_as_they_are_after_the_warm_up(model):
+    requests, calls = model.requests(4), 0
+
+    async def wrong_once_warm(request):
+        nonlocal calls
+        calls += 1
+        return model.expected(request) + (calls > 2)
+
+    case = Case("tiny", InProcess("late", wrong_once_warm, warmup=0.2), model, requests, callers=1)
+    with pytest.raises(BenchmarkError, match="wrong answer"):
+        asyncio.run(alternate([case], rounds=1, seconds=0.05))
+
+
+def test_history_runs_only_on_systems_that_serve_sequences():
+    names = [name for _, name in choose(["history"], None, with_triton=True)]
+    assert names == [
+        "single",
+        "in-process",
+        "routed",
+        "direct",
+        "routed-no-local",
+        "direct-no-local",
+    ]
+    assert choose(["history", "lone"], ["stock-grpc"], False) == [("lone", "stock-grpc")]
 
 
 def test_a_server_that_fails_to_start_shows_its_output():
@@ -108,10 +152,11 @@ def test_both_forms_of_a_ranking_request_share_the_longest_bags():
 
 
 def test_ratios_are_judged_in_the_direction_of_their_goal():
-    costs = {"rpc": 300, "single": 90, "routed": 100, "routed-row-wise": 170}
+    costs = {"rpc": 300, "single": 90, "routed": 100, "routed-row-wise": 170, "in-process": 30}
     rows = ratios({("medium", name): cost for name, cost in costs.items()})
     assert [(row["systems"], row["ratio"], row["met"]) for row in rows] == [
         ("rpc / routed", 3.0, "yes"),
         ("single / routed", 0.9, "no"),
+        ("single / in-process", 3.0, ""),
         ("routed-row-wise / routed", 1.7, "no"),
     ]
