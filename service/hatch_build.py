@@ -4,16 +4,19 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = Path(__file__).resolve().parent / "shardbag/native/_rows.c"
-IN_PLACE = SOURCE.with_name("_rows.abi3.so")
+FOLDER = Path(__file__).resolve().parent / "shardbag/native"
+IN_PLACE = FOLDER / "_compiled.abi3.so"
 # Fused multiply-adds would round otherwise than NumPy does.
 FLAGS = ["-O3", "-ffp-contract=off", "-fPIC", "-shared"]
+if sys.platform == "darwin":  # Python's own symbols are found when the module is loaded.
+    FLAGS += ["-undefined", "dynamic_lookup"]
 
 
 class CompileError(Exception):
@@ -25,7 +28,8 @@ def compile_module(target: Path, *flags: str) -> None:
     # Renamed into place, as a running process may have the old file mapped.
     partial = target.with_name(f"{os.getpid()}.{target.name}")
     include = sysconfig.get_path("include")
-    command = [*compiler, *FLAGS, *flags, "-I", include, str(SOURCE), "-o", str(partial)]
+    sources = sorted(map(str, FOLDER.glob("*.c")))
+    command = [*compiler, *FLAGS, *flags, "-I", include, *sources, "-o", str(partial)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:

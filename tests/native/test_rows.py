@@ -1,42 +1,16 @@
 """Both implementations against a plain loop over `unpack_rows`, and so against each other."""
 
-import importlib.util
-import os
 import threading
 
 import numpy as np
 import pytest
 
-from shardbag.native import TableLookup, twin
+from shardbag.native import TableLookup
 from shardbag.store.packing import pack_rows, unpack_rows
+from tests.native.arrays import awkward, integers
 
 DTYPES = ["fp32", "fp16", "int8", "int4"]
 DIMS = [1, 2, 3, 7, 8, 9, 12, 16, 27, 32, 64, 65, 126, 128, 200]
-
-
-@pytest.fixture(scope="module", params=["compiled", "numpy"])
-def native(request):
-    if request.param == "numpy":
-        return twin
-    if path := os.environ.get("SHARDBAG_TEST_NATIVE"):
-        spec = importlib.util.spec_from_file_location("_rows", path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
-    return pytest.importorskip("shardbag.native._rows", reason="run service/hatch_build.py")
-
-
-def awkward(rng, array):
-    """A read-only copy, often unaligned, that ends where its allocation does."""
-    skip = rng.integers(2)
-    copy = np.empty(skip + array.nbytes, np.uint8)[skip:].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    copy.flags.writeable = False
-    return copy
-
-
-def integers(rng, values):
-    return awkward(rng, values.astype(rng.choice(["i4", "i8"])))
 
 
 def random_table(rng):
@@ -85,6 +59,44 @@ def test_gather_unpacks(native, seed):
     ids = rng.integers(5, size=rng.choice([0, 1, 64, 150]))
     out = np.empty((len(ids), values.shape[1]), rng.choice(["f2", "f4"]))
     check_result(native.gather(*table, integers(rng, ids), out), out, values[ids])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_place_unpacks_rows_that_lie_side_by_side(native, seed):
+    rng = np.random.default_rng(seed)
+    dtype, batch = str(rng.choice(DTYPES)), rng.choice([0, 1, 5])
+    stored, spans, expected = [], [], np.full((batch, 1), 7, "f4")
+    for dim in rng.choice(DIMS, rng.integers(1, 4)).tolist():
+        rows = pack_rows(rng.uniform(-1, 1, (5, dim)) * rng.choice([1, 3e4]), dtype)
+        spans.append([sum(each.shape[1] for each in stored), dim, expected.shape[1]])
+        stored.append(rows[:batch])
+        gap = np.full((batch, rng.integers(2)), 7, "f4")
+        expected = np.hstack([expected, unpack_rows(rows, dtype, dim)[:batch], gap])
+    out = np.full(expected.shape, 7, rng.choice(["f2", "f4"]))
+    block, spans = awkward(rng, np.hstack(stored)), integers(rng, rng.permutation(spans))
+    check_result(native.place(block, dtype, spans, out), out, expected)
+
+
+@pytest.mark.parametrize(
+    "span", [[-1, 8, 0], [1, 8, 0], [2**62, 8, 0], [0, 0, 0], [0, 9, 0], [0, 8, -1], [0, 8, 1]]
+)
+def test_place_refuses_a_span_outside_its_arrays(native, span):
+    block, out = np.zeros((2, 32), "u1"), np.zeros((2, 8), "f4")
+    assert native.place(block, "fp32", np.array([[0, 8, 0]]), out)
+    with pytest.raises(ValueError):
+        native.place(block, "fp32", np.array([span]), out)
+    with pytest.raises(ValueError):
+        native.place(block[:1], "fp32", np.array([[0, 8, 0]]), out)
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan, -np.nan])
+def test_are_finite_finds_one_bad_value_anywhere(native, bad):
+    rng, good = np.random.default_rng(0), np.resize(np.array([65504, -65504, 0], "f2"), (3, 23))
+    assert native.are_finite(awkward(rng, good)) and native.are_finite(good[:0])
+    for at in range(good.size):
+        halves = good.copy()
+        halves.flat[at] = bad
+        assert not native.are_finite(awkward(rng, halves))
 
 
 @pytest.mark.parametrize("dim", [4, 64])

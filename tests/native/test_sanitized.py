@@ -19,7 +19,7 @@ def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
     if not Path(runtime).is_absolute():
         pytest.skip("needs gcc's libasan")
     monkeypatch.setenv("CC", "gcc")
-    module = tmp_path / "_rows.abi3.so"
+    module = tmp_path / "_compiled.abi3.so"
     compile_module(module, "-fsanitize=address", "-O1", "-g", "-Wall", "-Werror", *flags)
     env = os.environ | {
         "SHARDBAG_TEST_NATIVE": str(module),
@@ -28,9 +28,10 @@ def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
         "PYTHONMALLOC": "malloc",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    tests = Path(__file__).with_name("test_rows.py")
-    options = ["-q", "-s", "-k", "compiled", "--noconftest", "--assert=plain"]
-    command = [sys.executable, "-m", "pytest", *options, tests]
+    folder = Path(__file__).parent
+    options = ["-q", "-s", "-k", "compiled", f"--confcutdir={folder}", "--assert=plain"]
+    tests = [folder / "test_rows.py", folder / "test_bags.py"]
+    command = [sys.executable, "-m", "pytest", *options, *tests]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

@@ -1,17 +1,42 @@
-"""Pools and gathers stored rows without torch: in C where that was built, and otherwise in NumPy.
+"""The loops over ids and rows that need no torch: in C where that was built, or else in NumPy.
 
-`twin.py` states the contract, which both keep.
+`twin_rows` and `twin_bags` state the contracts, which both keep.
 """
 
 from shardbag.native.lookup import TableLookup
+from shardbag.native.twin_bags import ALL_ROWS
 
 try:
-    from shardbag.native._rows import gather, pool
+    from shardbag.native._compiled import (
+        ByteBuffer,
+        are_finite,
+        check_bags,
+        gather,
+        join_bags,
+        place,
+        pool,
+        scatter,
+        take_bags,
+    )
 
     IMPLEMENTATION = "compiled"
 except ImportError:
-    from shardbag.native.twin import gather, pool
+    from shardbag.native.twin_bags import ByteBuffer, check_bags, join_bags, scatter, take_bags
+    from shardbag.native.twin_rows import are_finite, gather, place, pool
 
     IMPLEMENTATION = "numpy"
 
-__all__ = ["IMPLEMENTATION", "TableLookup", "gather", "pool"]
+__all__ = [
+    "ALL_ROWS",
+    "IMPLEMENTATION",
+    "ByteBuffer",
+    "TableLookup",
+    "are_finite",
+    "check_bags",
+    "gather",
+    "join_bags",
+    "place",
+    "pool",
+    "scatter",
+    "take_bags",
+]

@@ -1,23 +1,22 @@
-/* The arithmetic, on indices that _rows.c has checked. Rows are as store/packing.py lays them out.
+/* The arithmetic, on indices that rows.c has checked. Rows are as store/packing.py lays them out.
  * Nothing here needs aligned memory. Build with -ffp-contract=off, or sums differ from NumPy's. */
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "stored rows are little-endian"
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
 #define HEADER_BYTES 4 /* an fp16 scale and an fp16 bias */
+/* Rows and results are seldom in the cache, so they are asked for this far ahead. */
+#define ROWS_AHEAD 16
+#define BAGS_AHEAD 2
+#define PREFETCH_BYTES 512
 
 typedef enum { FP32, FP16, INT8, INT4 } Dtype;
 
 /* Consecutive bags of one table. Bag b has rows[offsets[b] - offsets[0]] and those after it. */
 typedef struct {
     Dtype dtype;
-    size_t dim, bags, out_stride;
+    size_t dim, bags, row_bytes, out_stride;
     const size_t *offsets;
     const uint8_t *const *rows;
     const uint8_t *weights; /* one float for each of `rows`, or NULL */
@@ -26,12 +25,18 @@ typedef struct {
 } Run;
 
 typedef struct {
-    size_t length;
+    size_t length, row_bytes;
+    size_t later_rows; /* of the run, from this bag's first on */
     const uint8_t *const *rows;
     const uint8_t *weights;
     uint8_t *out;
     bool is_mean, is_half;
 } Bag;
+
+INLINE void prefetch_row(const uint8_t *row, size_t bytes) {
+    if (bytes > PREFETCH_BYTES) bytes = PREFETCH_BYTES;
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
+}
 
 INLINE uint16_t load16(const void *p) { uint16_t v; memcpy(&v, p, 2); return v; }
 INLINE uint32_t load32(const void *p) { uint32_t v; memcpy(&v, p, 4); return v; }
@@ -66,8 +71,11 @@ INLINE uint16_t narrow(float value) {
 }
 
 INLINE Bag bag_of(const Run *run, size_t b) {
-    size_t first = run->offsets[b] - run->offsets[0], length = run->offsets[b + 1] - run->offsets[b];
-    return (Bag){length, run->rows + first, run->weights ? run->weights + 4 * first : NULL,
+    size_t first = run->offsets[b] - run->offsets[0];
+    size_t length = run->offsets[b + 1] - run->offsets[b];
+    size_t later_rows = run->offsets[run->bags] - run->offsets[b];
+    return (Bag){length, run->row_bytes, later_rows, run->rows + first,
+                 run->weights ? run->weights + 4 * first : NULL,
                  run->out + b * run->out_stride, run->is_mean && length > 1, run->is_half};
 }
 
@@ -84,7 +92,8 @@ static bool portable_columns(Dtype dtype, Bag bag, size_t start, size_t count) {
         const uint8_t *row = bag.rows[i];
         float weight = bag.weights ? load_float(bag.weights + 4 * i) : 1.0f;
         if (dtype == FP32) {
-            for (size_t c = 0; c < count; c++) sums[c] += load_float(row + 4 * (start + c)) * weight;
+            for (size_t c = 0; c < count; c++)
+                sums[c] += load_float(row + 4 * (start + c)) * weight;
         } else if (dtype == FP16) {
             for (size_t c = 0; c < count; c++)
                 sums[c] += widen(load16(row + 2 * (start + c))) * weight;
@@ -116,7 +125,8 @@ static bool pool_portable(const Run *run) {
     bool finite = true;
     for (size_t b = 0; b < run->bags; b++) {
         for (size_t start = 0; start < run->dim; start += PORTABLE_COLUMNS) {
-            size_t left = run->dim - start, count = left < PORTABLE_COLUMNS ? left : PORTABLE_COLUMNS;
+            size_t left = run->dim - start;
+            size_t count = left < PORTABLE_COLUMNS ? left : PORTABLE_COLUMNS;
             finite &= portable_columns(run->dtype, bag_of(run, b), start, count);
         }
     }
@@ -170,6 +180,8 @@ AVX2 INLINE void avx2_columns(Dtype dtype, bool is_weighted, int vectors, Bag ba
     for (int v = 0; v < vectors; v++) sums[v] = _mm256_set1_ps(first_sum(bag));
     for (size_t i = 0; i < bag.length; i++) {
         const uint8_t *row = bag.rows[i];
+        if (!start && i + ROWS_AHEAD < bag.later_rows)
+            prefetch_row(bag.rows[i + ROWS_AHEAD], bag.row_bytes);
         __m256 scale = _mm256_setzero_ps(), bias = scale, weight = scale;
         if (bits <= 8) {
             __m128 header = _mm_cvtph_ps(_mm_cvtsi32_si128((int)load32(row)));
@@ -203,6 +215,8 @@ AVX2 INLINE bool avx2_bags(Dtype dtype, bool is_weighted, Run run) {
     for (size_t b = 0; b < run.bags; b++) {
         Bag bag = bag_of(&run, b);
         size_t c = 0, dim = run.dim;
+        if (b + BAGS_AHEAD < run.bags)
+            prefetch_row(bag.out + BAGS_AHEAD * run.out_stride, dim * (run.is_half ? 2 : 4));
         for (; c + 64 <= dim; c += 64) avx2_columns(dtype, is_weighted, 8, bag, c, &exponents);
         for (; c + 32 <= dim; c += 32) avx2_columns(dtype, is_weighted, 4, bag, c, &exponents);
         for (; c + 16 <= dim; c += 16) avx2_columns(dtype, is_weighted, 2, bag, c, &exponents);

@@ -9,7 +9,7 @@ from shardbag.model.schema import Dtype
 
 
 class TableLookup(NamedTuple):
-    """One table pooled over one key's bags. `_rows.c` reads the fields by position."""
+    """One table pooled over one key's bags. `rows.c` reads the fields by position."""
 
     rows: NDArray[np.uint8]  # [num_rows, row_bytes], stored form, contiguous
     dtype: Dtype

@@ -1,4 +1,4 @@
-"""The compiled module in NumPy: its reference, and its stand-in where there is no compiler.
+"""`rows.c` in NumPy: its reference, and its stand-in where there is no compiler.
 
 Ids and lengths are int32 or int64, and every array is contiguous. Anything out of range or of the
 wrong shape raises ValueError, which may leave `out` partly written.
@@ -15,7 +15,7 @@ from shardbag.native.lookup import TableLookup
 
 _BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _FLOATS = {"fp32": "<f4", "fp16": "<f2"}
-_INTEGERS = (np.int32, np.int64)
+INTEGERS = (np.int32, np.int64)
 # Bounds the rows that are widened at once, however long a bag is.
 _CHUNK_VALUES = 2**18
 
@@ -31,11 +31,11 @@ def pool(
 
     Sums are in fp32, in id order, and are narrowed once. False if a float16 one is not finite.
     """
-    _check_array("ids", ids, 1, _INTEGERS)
-    _check_array("lengths", lengths, 1, _INTEGERS)
+    check_array("ids", ids, 1, INTEGERS)
+    check_array("lengths", lengths, 1, INTEGERS)
     _check_out(out)
     if weights is not None:
-        _check_array("weights", weights, 1, (np.float32,))
+        check_array("weights", weights, 1, (np.float32,))
         if len(weights) != len(ids):
             raise ValueError("weights must be as many as ids")
     batch, width = out.shape
@@ -69,7 +69,7 @@ def gather(
     rows: NDArray[np.uint8], dtype: Dtype, dim: int, ids: NDArray[Any], out: NDArray[Any]
 ) -> bool:
     """Write the rows' values into the `[len(ids), dim]` `out`. False as for `pool`."""
-    _check_array("ids", ids, 1, _INTEGERS)
+    check_array("ids", ids, 1, INTEGERS)
     _check_out(out)
     _check_rows(rows, dtype, dim)
     if out.shape != (len(ids), dim):
@@ -80,6 +80,33 @@ def gather(
             part = slice(start, start + step)
             finite &= _write(_values(rows, dtype, dim, ids[part].copy()), out[part])
     return finite
+
+
+def place(block: NDArray[np.uint8], dtype: Dtype, spans: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Unpack stored rows that lie side by side in `block`, into columns of `out`.
+
+    Each row of `spans` is a byte offset in the block's rows, a dim, and a column of `out`.
+    False as for `pool`.
+    """
+    check_array("block", block, 2, (np.uint8,))
+    check_array("spans", spans, 2, INTEGERS)
+    _check_out(out)
+    if spans.shape[1] != 3 or len(block) != len(out):
+        raise ValueError("spans must have three columns, and out as many rows as the block")
+    finite = True
+    with np.errstate(over="ignore", invalid="ignore"):
+        for offset, dim, column in spans.tolist() if len(out) else ():
+            _check_dim(dtype, dim, block.shape[1] - offset)
+            if offset < 0 or not 0 <= column <= out.shape[1] - dim:
+                raise ValueError("a span is outside the block or out")
+            finite &= _write(_unpack(block[:, offset:], dtype, dim), out[:, column : column + dim])
+    return finite
+
+
+def are_finite(halves: NDArray[Any]) -> bool:
+    """Whether a float16 matrix has no infinity and no NaN."""
+    check_array("halves", halves, 2, (np.float16,))
+    return _are_finite(halves)
 
 
 def _sum_bags(
@@ -112,37 +139,51 @@ def _sum_bags(
 def _values(rows: NDArray[np.uint8], dtype: Dtype, dim: int, ids: NDArray[Any]) -> NDArray[Any]:
     if ids.min() < 0 or ids.max() >= len(rows):
         raise ValueError("an id is out of range")
-    taken = rows.take(ids, axis=0)
+    return _unpack(rows.take(ids, axis=0), dtype, dim)
+
+
+def _unpack(rows: NDArray[np.uint8], dtype: Dtype, dim: int) -> NDArray[Any]:
     if dtype in _FLOATS:
-        return taken[:, : dim * _BITS[dtype] // 8].view(_FLOATS[dtype])
-    header = taken[:, :SCALE_AND_BIAS_BYTES].view("<f2").astype(np.float32)
-    codes = taken[:, SCALE_AND_BIAS_BYTES:]
+        return rows[:, : dim * _BITS[dtype] // 8].view(_FLOATS[dtype])
+    header = rows[:, :SCALE_AND_BIAS_BYTES].view("<f2").astype(np.float32)
+    codes = rows[:, SCALE_AND_BIAS_BYTES:][:, :dim]
     if dtype == "int4":
-        codes = np.stack([codes & 15, codes >> 4], axis=2).reshape(len(ids), -1)
+        codes = np.stack([codes & 15, codes >> 4], axis=2).reshape(len(rows), -1)
     values: NDArray[np.float32] = codes[:, :dim] * header[:, :1] + header[:, 1:]
     return values
 
 
 def _write(values: NDArray[Any], out: NDArray[Any]) -> bool:
     out[...] = values
-    return out.dtype == np.float32 or bool(np.isfinite(out).all())
+    return out.dtype == np.float32 or _are_finite(out)
 
 
-def _check_array(name: str, array: NDArray[Any], ndim: int, dtypes: tuple[type, ...]) -> None:
+def _are_finite(halves: NDArray[Any]) -> bool:
+    # As integers, infinities and NaNs are the largest values of each sign. That is far quicker
+    # to find than with isfinite, which NumPy does not vectorize for fp16.
+    positive, negative = halves.view(np.int16).max(initial=0), halves.view(np.uint16).max(initial=0)
+    return bool(positive < 0x7C00 and negative < 0xFC00)
+
+
+def check_array(name: str, array: NDArray[Any], ndim: int, dtypes: tuple[type, ...]) -> None:
     if array.ndim != ndim or array.dtype not in dtypes or not array.flags.c_contiguous:
         raise ValueError(f"{name} has the wrong dtype or shape, or is not contiguous")
 
 
 def _check_out(out: NDArray[Any]) -> None:
-    _check_array("out", out, 2, (np.float32, np.float16))
+    check_array("out", out, 2, (np.float32, np.float16))
     if not out.flags.writeable:
         raise ValueError("out is read-only")
 
 
 def _check_rows(rows: NDArray[np.uint8], dtype: Dtype, dim: int) -> None:
-    _check_array("rows", rows, 2, (np.uint8,))
+    check_array("rows", rows, 2, (np.uint8,))
+    _check_dim(dtype, dim, rows.shape[1])
+
+
+def _check_dim(dtype: Dtype, dim: int, row_bytes: int) -> None:
     if dtype not in _BITS:
         raise ValueError("dtype must be fp32, fp16, int8 or int4")
     header = 0 if dtype in _FLOATS else SCALE_AND_BIAS_BYTES
-    if dim < 1 or header + (dim * _BITS[dtype] + 7) // 8 > rows.shape[1]:
+    if dim < 1 or header + (dim * _BITS[dtype] + 7) // 8 > row_bytes:
         raise ValueError("dim does not fit the rows")

@@ -1,19 +1,13 @@
-/* `pool` and `gather`, as twin.py defines them. This file checks; kernels.h computes.
- *
- * Another thread may be rewriting the caller's arrays. So an id or a length is loaded once, and
- * only that copy is checked and used. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <stdlib.h>
+/* `pool`, `gather` and `place`, as twin_rows.py defines them.
+ * This file checks, and kernels.h computes. */
+#include "module.h"
 
 #include "kernels.h"
 
-/* Rows are found and prefetched this many at a time, or a whole bag's if that is longer. */
-#define RUN_IDS 64
-#define PREFETCH_BYTES 256
-/* Less work takes a few microseconds, while getting the GIL back may take milliseconds. */
-#define TINY_VALUES 32768
-#define VALUES_PER_INDEX 16
+/* Rows are found this many at a time, or a whole bag's if that is longer. */
+#define RUN_IDS 256
+/* A block is placed a few samples at a time, so that it is read and written nearly in order. */
+#define PLACED_SAMPLES 4
 
 typedef struct {
     Py_buffer rows;
@@ -22,36 +16,31 @@ typedef struct {
     bool is_mean, is_weighted;
 } Lookup;
 
-/* Volatile, so that the compiler cannot load again after the check. */
-typedef const volatile int32_t __attribute__((aligned(1), may_alias)) Shared32;
-typedef const volatile int64_t __attribute__((aligned(1), may_alias)) Shared64;
-
 static const char BAD_ID[] = "an id is out of range";
 static const char NO_MEMORY[] = "out of memory";
 static bool (*pool_run)(const Run *) = pool_portable;
-
-/* A negative value becomes a huge one, which fails every upper bound. */
-INLINE uint64_t index_at(const void *array, bool is_wide, size_t i) {
-    return (uint64_t)(is_wide ? ((Shared64 *)array)[i] : (int64_t)((Shared32 *)array)[i]);
-}
 
 static bool find_rows(const Py_buffer *table, const Py_buffer *ids, size_t first, size_t count,
                       const uint8_t **found) {
     const uint8_t *base = table->buf;
     const void *array = ids->buf;
     size_t num_rows = table->shape[0], stride = table->shape[1];
-    size_t ahead = stride < PREFETCH_BYTES ? stride : PREFETCH_BYTES;
     bool is_wide = ids->itemsize == 8;
     for (size_t i = 0; i < count; i++) {
         uint64_t id = index_at(array, is_wide, first + i);
         if (id >= num_rows) return false;
         found[i] = base + id * stride;
-        for (size_t at = 0; at < ahead; at += 64) __builtin_prefetch(found[i] + at);
+        if (i < ROWS_AHEAD) prefetch_row(found[i], stride);
     }
     return true;
 }
 
-/* The next three run without the GIL, so they return their error, or NULL. */
+static size_t largest_dim(Dtype dtype, size_t bytes) {
+    size_t codes = bytes < HEADER_BYTES ? 0 : bytes - HEADER_BYTES;
+    return (size_t[]){bytes / 4, bytes / 2, codes, 2 * codes}[dtype];
+}
+
+/* What runs without the GIL returns its error, or NULL. */
 
 static const char *pool_lookup(const Lookup *lookup, const Py_buffer *ids, const size_t *offsets,
                                const uint8_t *weights, const Py_buffer *out, const uint8_t **rows,
@@ -65,9 +54,11 @@ static const char *pool_lookup(const Lookup *lookup, const Py_buffer *ids, const
         if (!find_rows(&lookup->rows, ids, first, offsets[end] - first, rows)) return BAD_ID;
         *finite &= pool_run(&(Run){
             .dtype = lookup->dtype, .dim = lookup->dim, .bags = end - start,
-            .offsets = offsets + start, .rows = rows, .weights = weights ? weights + 4 * first : NULL,
+            .offsets = offsets + start, .rows = rows,
+            .weights = weights ? weights + 4 * first : NULL,
             .out = (uint8_t *)out->buf + start * stride + lookup->column * out->itemsize,
-            .out_stride = stride, .is_mean = lookup->is_mean, .is_half = out->itemsize == 2});
+            .row_bytes = lookup->rows.shape[1], .out_stride = stride,
+            .is_mean = lookup->is_mean, .is_half = out->itemsize == 2});
     }
     return NULL;
 }
@@ -76,7 +67,8 @@ static const char *pool_all(const Lookup *lookups, size_t count, const Py_buffer
                             const Py_buffer *lengths, const uint8_t *weights, const Py_buffer *out,
                             bool *finite) {
     size_t bags = lengths->shape[0], num_ids = ids->shape[0], total = 0, longest = RUN_IDS;
-    size_t *offsets = bags < SIZE_MAX / sizeof *offsets ? malloc((bags + 1) * sizeof *offsets) : NULL;
+    size_t *offsets =
+        bags < SIZE_MAX / sizeof *offsets ? malloc((bags + 1) * sizeof *offsets) : NULL;
     if (!offsets) return NO_MEMORY;
     const void *array = lengths->buf;
     bool is_wide = lengths->itemsize == 8;
@@ -101,31 +93,59 @@ static const char *pool_all(const Lookup *lookups, size_t count, const Py_buffer
     return error;
 }
 
+/* Writes the values of at most RUN_IDS rows, `stride` bytes apart. `row_bytes` are prefetched. */
+static bool unpack(Dtype dtype, size_t dim, const uint8_t **rows, size_t count,
+                   size_t row_bytes, uint8_t *to, size_t stride, bool is_half) {
+    if (dtype == (is_half ? FP16 : FP32)) {
+        bool finite = true;
+        for (size_t i = 0; i < count; i++, to += stride) {
+            if (i + ROWS_AHEAD < count) prefetch_row(rows[i + ROWS_AHEAD], row_bytes);
+            memmove(to, rows[i], dim * (is_half ? 2 : 4));
+            if (is_half) finite &= halves_are_finite(to, dim);
+        }
+        return finite;
+    }
+    size_t offsets[RUN_IDS + 1];
+    for (size_t i = 0; i <= count; i++) offsets[i] = i;
+    return pool_run(&(Run){.dtype = dtype, .dim = dim, .bags = count, .offsets = offsets,
+                           .rows = rows, .row_bytes = row_bytes, .out = to, .out_stride = stride,
+                           .is_half = is_half});
+}
+
 static const char *gather_all(const Lookup *table, const Py_buffer *ids, const Py_buffer *out,
                               bool *finite) {
     const uint8_t *rows[RUN_IDS];
-    size_t offsets[RUN_IDS + 1], num_ids = ids->shape[0], stride = table->dim * out->itemsize;
-    bool is_half = out->itemsize == 2;
-    for (size_t i = 0; i <= RUN_IDS; i++) offsets[i] = i;
+    size_t num_ids = ids->shape[0], stride = table->dim * out->itemsize;
     for (size_t first = 0; first < num_ids; first += RUN_IDS) {
         size_t count = num_ids - first < RUN_IDS ? num_ids - first : RUN_IDS;
         uint8_t *to = (uint8_t *)out->buf + first * stride;
         if (!find_rows(&table->rows, ids, first, count, rows)) return BAD_ID;
-        if (table->dtype == (is_half ? FP16 : FP32)) {
-            for (size_t i = 0; i < count; i++) memmove(to + i * stride, rows[i], stride);
-            if (is_half) *finite &= halves_are_finite(to, count * table->dim);
-        } else {
-            *finite &= pool_run(&(Run){
-                .dtype = table->dtype, .dim = table->dim, .bags = count, .offsets = offsets,
-                .rows = rows, .out = to, .out_stride = stride, .is_half = is_half});
-        }
+        *finite &= unpack(table->dtype, table->dim, rows, count, table->rows.shape[1], to, stride,
+                          out->itemsize == 2);
     }
     return NULL;
 }
 
-static bool require(bool holds, const char *message) {
-    if (!holds) PyErr_SetString(PyExc_ValueError, message);
-    return holds;
+static const char *place_all(const Py_buffer *block, Dtype dtype, const Py_buffer *spans,
+                             const Py_buffer *out, bool *finite) {
+    const uint8_t *rows[PLACED_SAMPLES];
+    size_t batch = out->shape[0], width = out->shape[1], stride = width * out->itemsize;
+    size_t bytes = block->shape[1];
+    for (size_t first = 0; first < batch; first += PLACED_SAMPLES) {
+        size_t count = batch - first < PLACED_SAMPLES ? batch - first : PLACED_SAMPLES;
+        for (size_t s = 0; s < (size_t)spans->shape[0]; s++) {
+            uint64_t offset = item(spans, 3 * s), dim = item(spans, 3 * s + 1);
+            uint64_t column = item(spans, 3 * s + 2);
+            if (offset > bytes || !dim || dim > largest_dim(dtype, bytes - offset) ||
+                dim > width || column > width - dim)
+                return "a span is outside the block or out";
+            for (size_t i = 0; i < count; i++)
+                rows[i] = (uint8_t *)block->buf + (first + i) * bytes + offset;
+            uint8_t *to = (uint8_t *)out->buf + first * stride + column * out->itemsize;
+            *finite &= unpack(dtype, dim, rows, count, 0, to, stride, out->itemsize == 2);
+        }
+    }
+    return NULL;
 }
 
 static PyObject *result(const char *error, bool finite) {
@@ -133,50 +153,24 @@ static PyObject *result(const char *error, bool finite) {
     return require(!error, error) ? PyBool_FromLong(finite) : NULL;
 }
 
-/* `codes` are the struct module's. The caller releases `view`, even after a failure. */
-static bool get_array(PyObject *object, Py_buffer *view, const char *name, int ndim,
-                      const char *codes) {
-    if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO) < 0) return false;
-    const char *format = view->format ? view->format : "B";
-    if (*format == '@' || *format == '=' || *format == '<') format++;
-    Py_ssize_t size = view->itemsize;
-    bool fits = *format == 'B' ? size == 1 : *format == 'e' ? size == 2
-              : *format == 'f' ? size == 4 : size == 4 || size == 8;
-    if (fits && *format && !format[1] && strchr(codes, *format) && view->ndim == ndim &&
-        PyBuffer_IsContiguous(view, 'C'))
-        return true;
-    PyErr_Format(PyExc_ValueError, "%s has the wrong dtype or shape, or is not contiguous", name);
-    return false;
-}
-
 static bool get_out(PyObject *object, Py_buffer *out) {
-    return get_array(object, out, "out", 2, "fe") && require(!out->readonly, "out is read-only");
+    return get_writable(object, out, "out", 2, "fe");
 }
 
-static bool get_size(PyObject *object, size_t *size, const char *message) {
-    Py_ssize_t value = PyNumber_AsSsize_t(object, NULL);
-    *size = value;
-    return !(value == -1 && PyErr_Occurred()) && require(value >= 0, message);
-}
-
-static bool get_flag(PyObject *object, bool *flag) {
-    int truth = PyObject_IsTrue(object);
-    *flag = truth > 0;
-    return truth >= 0;
+static bool get_dtype(PyObject *name, Dtype *dtype) {
+    static const char *const names[] = {"fp32", "fp16", "int8", "int4"};
+    int kind = PyUnicode_Check(name) ? 0 : 4;
+    while (kind < 4 && PyUnicode_CompareWithASCIIString(name, names[kind])) kind++;
+    *dtype = kind % 4;
+    return require(kind < 4, "dtype must be fp32, fp16, int8 or int4");
 }
 
 static bool get_table(PyObject *rows, PyObject *dtype, PyObject *dim, Lookup *table) {
-    static const char *const names[] = {"fp32", "fp16", "int8", "int4"};
     static const char bad_dim[] = "dim does not fit the rows";
-    if (!get_array(rows, &table->rows, "rows", 2, "B")) return false;
-    int kind = PyUnicode_Check(dtype) ? 0 : 4;
-    while (kind < 4 && PyUnicode_CompareWithASCIIString(dtype, names[kind])) kind++;
-    if (!require(kind < 4, "dtype must be fp32, fp16, int8 or int4")) return false;
-    table->dtype = kind;
-    size_t bytes = table->rows.shape[1], codes = bytes < HEADER_BYTES ? 0 : bytes - HEADER_BYTES;
-    size_t room[] = {bytes / 4, bytes / 2, codes, 2 * codes};
-    return get_size(dim, &table->dim, bad_dim) &&
-           require(table->dim >= 1 && table->dim <= room[kind], bad_dim);
+    return get_array(rows, &table->rows, "rows", 2, "B") && get_dtype(dtype, &table->dtype) &&
+           get_size(dim, &table->dim, bad_dim) &&
+           require(table->dim && table->dim <= largest_dim(table->dtype, table->rows.shape[1]),
+                   bad_dim);
 }
 
 static bool get_lookup(PyObject *fields, size_t bags, const Py_buffer *out, Lookup *lookup) {
@@ -194,7 +188,7 @@ static bool get_lookup(PyObject *fields, size_t bags, const Py_buffer *out, Look
 #undef FIELD
 }
 
-static PyObject *pool(PyObject *module, PyObject *args, PyObject *kwargs) {
+PyObject *pool(PyObject *module, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"lookups", "ids", "lengths", "weights", "out", NULL};
     PyObject *lookups_arg, *ids_arg, *lengths_arg, *weights_arg, *out_arg, *answer = NULL;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOO:pool", names, &lookups_arg, &ids_arg,
@@ -231,7 +225,7 @@ static PyObject *pool(PyObject *module, PyObject *args, PyObject *kwargs) {
         if (per_id > widest) widest = per_id;
     }
     bool finite = true;
-    PyThreadState *state = values + widest * ids.shape[0] < TINY_VALUES ? NULL : PyEval_SaveThread();
+    PyThreadState *state = release_gil_for(values + widest * ids.shape[0]);
     const char *error = pool_all(lookups, count, &ids, &lengths, weights.buf, &out, &finite);
     if (state) PyEval_RestoreThread(state);
     answer = result(error, finite);
@@ -246,7 +240,7 @@ done:
     return answer;
 }
 
-static PyObject *gather(PyObject *module, PyObject *args, PyObject *kwargs) {
+PyObject *gather(PyObject *module, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"rows", "dtype", "dim", "ids", "out", NULL};
     PyObject *rows, *dtype, *dim, *ids_arg, *out_arg, *answer = NULL;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOO:gather", names, &rows, &dtype, &dim,
@@ -260,7 +254,7 @@ static PyObject *gather(PyObject *module, PyObject *args, PyObject *kwargs) {
                 "out must be [len(ids), dim]")) {
         double values = (double)ids.shape[0] * (table.dim + VALUES_PER_INDEX);
         bool finite = true;
-        PyThreadState *state = values < TINY_VALUES ? NULL : PyEval_SaveThread();
+        PyThreadState *state = release_gil_for(values);
         const char *error = gather_all(&table, &ids, &out, &finite);
         if (state) PyEval_RestoreThread(state);
         answer = result(error, finite);
@@ -271,21 +265,48 @@ static PyObject *gather(PyObject *module, PyObject *args, PyObject *kwargs) {
     return answer;
 }
 
-static int choose_instructions(PyObject *module) {
+PyObject *place(PyObject *module, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"block", "dtype", "spans", "out", NULL};
+    PyObject *block_arg, *dtype_arg, *spans_arg, *out_arg, *answer = NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOO:place", names, &block_arg, &dtype_arg,
+                                     &spans_arg, &out_arg))
+        return NULL;
+    Py_buffer block = {0}, spans = {0}, out = {0};
+    Dtype dtype;
+    if (get_array(block_arg, &block, "block", 2, "B") && get_dtype(dtype_arg, &dtype) &&
+        get_array(spans_arg, &spans, "spans", 2, "ilq") && get_out(out_arg, &out) &&
+        require(spans.shape[1] == 3 && block.shape[0] == out.shape[0],
+                "spans must have three columns, and out as many rows as the block")) {
+        bool finite = true;
+        PyThreadState *state = release_gil_for(block.len / 4);
+        const char *error = place_all(&block, dtype, &spans, &out, &finite);
+        if (state) PyEval_RestoreThread(state);
+        answer = result(error, finite);
+    }
+    PyBuffer_Release(&block);
+    PyBuffer_Release(&spans);
+    PyBuffer_Release(&out);
+    return answer;
+}
+
+PyObject *are_finite(PyObject *module, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"halves", NULL};
+    PyObject *halves_arg, *answer = NULL;
+    Py_buffer halves = {0};
+    if (PyArg_ParseTupleAndKeywords(args, kwargs, "O:are_finite", names, &halves_arg) &&
+        get_array(halves_arg, &halves, "halves", 2, "e")) {
+        PyThreadState *state = release_gil_for(halves.len / 16);
+        bool finite = halves_are_finite(halves.buf, halves.len / 2);
+        if (state) PyEval_RestoreThread(state);
+        answer = PyBool_FromLong(finite);
+    }
+    PyBuffer_Release(&halves);
+    return answer;
+}
+
+const char *choose_instructions(void) {
 #ifdef HAVE_AVX2
     if (avx2_is_usable()) pool_run = pool_avx2;
 #endif
-    const char *name = pool_run == pool_portable ? "portable" : "avx2";
-    return PyModule_AddStringConstant(module, "INSTRUCTIONS", name);
+    return pool_run == pool_portable ? "portable" : "avx2";
 }
-
-static PyMethodDef methods[] = {
-    {"pool", (PyCFunction)(void (*)(void))pool, METH_VARARGS | METH_KEYWORDS, "See twin.pool."},
-    {"gather", (PyCFunction)(void (*)(void))gather, METH_VARARGS | METH_KEYWORDS, "See twin.gather."},
-    {NULL, NULL, 0, NULL},
-};
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)choose_instructions}, {0, NULL}};
-static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "_rows", .m_methods = methods, .m_slots = slots};
-
-PyMODINIT_FUNC PyInit__rows(void) { return PyModuleDef_Init(&definition); }
