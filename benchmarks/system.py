@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import shardbag
 from benchmarks.model import Answer, Model
@@ -69,8 +69,13 @@ def open_client(
     *,
     local: bool = True,
 ) -> shardbag.AsyncClient:
-    off: dict[str, Any] = {} if local else {"local_bytes": 0}
-    return shardbag.AsyncClient(server.address, timeout=TIMEOUT, direct=direct, dtype=dtype, **off)
+    return shardbag.AsyncClient(
+        server.address,
+        timeout=TIMEOUT,
+        direct=direct,
+        dtype=dtype,
+        local_bytes=None if local else 0,
+    )
 
 
 @contextlib.asynccontextmanager

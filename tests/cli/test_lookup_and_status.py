@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from shardbag.native import IMPLEMENTATION
 from tests.support.cluster import Cluster, run, wait_until
 
 REQUEST = '{"features": {"item": [[0, 9], []]}}'
@@ -71,6 +72,7 @@ def test_status_lists_each_replica(command, cluster):
     title, _, *rows = output.splitlines()
     assert status == 0
     assert title.startswith("Model 'shop', version 1, on 2 shard(s)")
+    assert title.endswith(f"row kernels: {IMPLEMENTATION} on the router, {IMPLEMENTATION} here")
     assert [row.split() for row in rows] == [
         [f"{slot}/2", process.address, "serving", "1", "80", "B", "cpu", "fbgemm"]
         for slot, process in enumerate(cluster.shards)

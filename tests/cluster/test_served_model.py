@@ -19,7 +19,7 @@ from tests.support.clock import FakeClock
 class Replica:
     """As much of a connection as the model looks at."""
 
-    address, ended, is_stalled = "replica", None, False
+    address, ended, is_stalled, serves_rows = "replica", None, False, True
 
 
 class Shards:

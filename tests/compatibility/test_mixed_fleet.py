@@ -144,6 +144,23 @@ def test_a_batch_with_many_repeated_ids_is_right(fleet, model):
     fleet.check(model.request(["sequence", "cut", "scored"], batch_size=128), fleet.newest)
 
 
+def test_steady_use_is_right_whoever_comes_to_hold_copies(fleet, model):
+    # With the wide table a reply is large enough for stored rows, which released shards lack.
+    request = model.request(batch_size=24)
+    routers = [fleet.routers[key] for key in fleet.routers if key[0] == "today"]
+    all_today = fleet.routers["today", "today", "today"]
+
+    def has_copies():
+        fleet.check(request, fleet.newest)
+        return "shardbag_local_table_bytes{" in all_today.request("/metrics")[1]
+
+    wait_until(has_copies, "today's router has copies")
+    for _ in range(3):
+        fleet.check(request, fleet.newest)
+    fleet.reach(fleet.update("released"))
+    assert not any("Traceback" in router.log() for router in routers)
+
+
 def test_a_variable_batch_is_expanded(fleet, model):
     request, short = model.request(), model.request(["cut", "scored", "zch"], batch_size=4)
     request["features"] |= short["features"]

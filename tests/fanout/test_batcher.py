@@ -12,7 +12,8 @@ from shardbag.base.errors import DeadlineExceeded, InvalidRequest, Overloaded
 from shardbag.fanout import batcher
 from shardbag.fanout.batcher import Batcher
 from shardbag.request.combine import combine
-from shardbag.request.pooled import Pooled
+from shardbag.request.features import make_request
+from shardbag.request.pooled import Group, Pooled
 from shardbag.request.request import Options, Request
 from tests.support.clock import run_on_fake_clock
 
@@ -57,6 +58,28 @@ async def test_a_lone_request_waits_for_nobody(clock):
     started = clock.now
     assert await outcomes([Service().start(7)]) == [7]
     assert clock.now == started + 1
+
+
+@on_fake_clock
+async def test_variable_batches_are_joined_too(clock):
+    seen = []
+
+    async def run(request, context):
+        seen.append([part.values.tolist() for part in request.parts])
+        values = [part.values.astype(np.float32)[:, None] for part in request.parts]
+        groups = [Group([at], [key], values[at]) for at, key in enumerate("ab")]
+        return Pooled(["a", "b"], [1, 1], np.empty((request.batch_size, 0)), 1, [], {}, groups)
+
+    async def look_up(joiner, n):
+        features, inverse = {"a": [[n]], "b": [[n + 1], [n + 2]]}, {"a": [0, 0]}
+        request = make_request(features, None, None, Options(), inverse)
+        pooled = await joiner.lookup(request, CallContext(60))
+        return [group.values.ravel().tolist() for group in pooled._groups]
+
+    joiner = Batcher(run, combine)
+    answers = await asyncio.gather(look_up(joiner, 1), look_up(joiner, 5))
+    assert answers == [[[1], [2, 3]], [[5], [6, 7]]]
+    assert seen == [[[1, 5], [2, 3, 6, 7]]]
 
 
 @on_fake_clock

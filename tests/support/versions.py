@@ -70,13 +70,14 @@ class History:
         assert write_model(path or self.path, Schema(self._tables), rows).version == self.newest
         return self.newest
 
-    def update(self):
-        assert publish_update(self.path, self.expect_update()) == self.newest
+    def update(self, only=None):
+        assert publish_update(self.path, self.expect_update(only)) == self.newest
         return self.newest
 
-    def expect_update(self):
-        """For the next version, whoever publishes it."""
+    def expect_update(self, only=None):
+        """For the next version, whoever publishes it. It changes every table, or `only` one."""
         update = random_update(self.newest + 1)
+        update = {only: update[only]} if only else update
         for name, (ids, rows) in update.items():
             self._rows[name][ids] = rows
         self._remember()
@@ -126,9 +127,9 @@ def held_by(router):
 class Traffic(Callers):
     """A routed and a direct caller. Leaving it asserts that no lookup failed or was wrong."""
 
-    def __init__(self, history, address, **lookup):
+    def __init__(self, history, address, local_bytes=None, **lookup):
         self._history, self._lookup = history, lookup
-        clients = [Client(address, 30, direct=direct) for direct in (False, True)]
+        clients = [Client(address, 30, direct=d, local_bytes=local_bytes) for d in (False, True)]
         self._answers = [[] for _ in clients]
         pairs = zip(clients, self._answers, strict=True)
         super().__init__(clients, [partial(self._call, *pair) for pair in pairs])

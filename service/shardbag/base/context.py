@@ -1,7 +1,8 @@
 """What travels with one call through every layer, apart from the request itself."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 
 class CallContext:
@@ -10,7 +11,14 @@ class CallContext:
     It is made where the call enters the process, and passed on to each call made for it.
     """
 
-    __slots__ = ("deadline", "request_ids", "seconds", "stage_seconds", "started")
+    __slots__ = (
+        "allocate_answer",
+        "deadline",
+        "request_ids",
+        "seconds",
+        "stage_seconds",
+        "started",
+    )
 
     def __init__(self, seconds: float, request_ids: Sequence[str] = ()) -> None:
         self.started = time.monotonic()
@@ -18,6 +26,8 @@ class CallContext:
         self.request_ids = request_ids
         """One for each lookup in the call, since a batch may join many."""
         self.stage_seconds: dict[str, float] = {}
+        self.allocate_answer: Callable[..., Any] | None = None
+        """Set by a server that has the sums written straight into its reply."""
 
 
 def join_contexts(members: list[CallContext]) -> CallContext:

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Error
-from shardbag.base.numbers import as_timeout
+from shardbag.base.numbers import as_count, as_timeout
 from shardbag.client.session import Session
 from shardbag.client.throttle import Throttle
 from shardbag.messages.models import as_json
@@ -31,6 +31,7 @@ class AsyncClient:
     `address` is a router's `HOST:PORT`, or several; a name may resolve to many. With `direct`,
     lookups go straight to the shards. `model`, if given, must be the served model's name.
     `transport="grpcio"` costs more CPU, but can go through an HTTP proxy.
+    `local_bytes` bounds the copies of small tables that it pools itself; 0 turns them off.
     """
 
     # Defaults, since `__del__` also runs after a constructor that raised.
@@ -49,6 +50,7 @@ class AsyncClient:
         token: str | None = None,
         max_pending: int = DEFAULT_MAX_PENDING,
         transport: Transport = "builtin",
+        local_bytes: int | None = None,
     ) -> None:
         self._security = Security(tls, token)
         names = list(address) if isinstance(address, list | tuple) else [str(address)]
@@ -57,6 +59,7 @@ class AsyncClient:
         self._is_direct, self._transport = direct, as_transport(transport)
         self._options = make_options(model, None, None, dtype, False)
         self._max_pending = max_pending
+        self._local_bytes = None if local_bytes is None else as_count(local_bytes, "local_bytes")
 
     async def lookup(
         self,
@@ -114,7 +117,12 @@ class AsyncClient:
         if version is None and tables is None and dtype is None and not allow_partial:
             return self._options
         dtype = self._options.dtype if dtype is None else dtype
-        return make_options(self._options.model, version, tables, dtype, allow_partial)
+        options = make_options(self._options.model, version, tables, dtype, allow_partial)
+        return options if self._options.copies is None else options._replace(copies=b"")
+
+    def _use_no_copies(self) -> None:
+        """From now on every row comes from the shards, whatever this client or a router holds."""
+        self._options = self._options._replace(copies=b"")
 
     def _prepare(
         self,
@@ -159,7 +167,12 @@ class AsyncClient:
         if self._session is None or not self._session.is_alive:
             throttle = Throttle(self._max_pending, self._timeout)
             self._session = Session(
-                self._targets, self._security, self._transport, self._is_direct, throttle
+                self._targets,
+                self._security,
+                self._transport,
+                self._is_direct,
+                throttle,
+                self._local_bytes,
             )
         elif self._session.loop is not asyncio.get_running_loop():
             raise Error("an AsyncClient works on one event loop; make one for each, or use Client")

@@ -9,6 +9,7 @@ from shardbag.base.errors import Error, Unavailable
 from shardbag.client.routed import Routers
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Fanout
+from shardbag.local.source import ShardRows
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
 from shardbag.transport.addresses import Address
@@ -35,23 +36,24 @@ class Direct:
         self._server_name = security.tls.server_name if security.tls else None
         self._cluster = Cluster(security, transport)
         self._fanout = Fanout(self._cluster, Limits())
+        self.source = ShardRows(self._cluster.model)
         self._has_started = False
         self._starting = asyncio.Lock()
         self._follower: asyncio.Task[None] | None = None
 
-    async def lookup(self, request: Request, context: CallContext) -> Pooled:
+    async def lookup(self, request: Request, context: CallContext, copies: bytes | None) -> Pooled:
         if not self._has_started:
             await self._start()
             if not self._has_started:  # The router has no model yet, and will say so itself.
-                return await self._routers.lookup(request, context)
+                return await self._routers.lookup(request, context, copies)
         if request.options.version is not None:
             await self._cluster.poll_for_version(request.options.version)
         try:
-            return await self._fanout.lookup(self._fanout.admit(request), context)
+            return await self._fanout.lookup(self._fanout.admit(request), context, copies)
         except Unavailable:
             if not await self._resync_with_router():
                 raise
-        return await self._fanout.lookup(self._fanout.admit(request), context)
+        return await self._fanout.lookup(self._fanout.admit(request), context, copies)
 
     async def close(self) -> None:
         if self._follower is not None:

@@ -1,8 +1,11 @@
 """Calls to whichever of some routers can answer."""
 
+from dataclasses import replace
+
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Unavailable
 from shardbag.fanout.hedged_call import RetryBudget, call_any
+from shardbag.local.source import CALL_SECONDS, Contents
 from shardbag.messages.answers import decode_response
 from shardbag.messages.lookups import encode_request
 from shardbag.messages.models import decode_model
@@ -10,27 +13,53 @@ from shardbag.model.model import Model
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request
 from shardbag.transport.channels import ROUTER_STREAM
-from shardbag.transport.connection import ConnectionLost, Outgoing, Received
+from shardbag.transport.connection import Connection, ConnectionLost, Outgoing, Received
 from shardbag.transport.peers import Peers, Target
 from shardbag.transport.security import Security
 from shardbag.transport.streams.interface import Transport
-from shardbag.v1 import embeddings_pb2, model_pb2, stream_pb2
+from shardbag.v1 import copies_pb2, embeddings_pb2, model_pb2, stream_pb2
 
 # Behind a load balancer, a new connection to the same address reaches another router.
 _RECONNECTS = 3
 
 
 class Routers:
-    """A client's connections to routers. A call that loses its connection is sent again."""
+    """A client's connections to routers. A call that loses its connection is sent again.
+
+    It is also a routed client's `RowSource`.
+    """
 
     def __init__(self, targets: list[Target], security: Security, transport: Transport) -> None:
         self.peers = Peers(ROUTER_STREAM, security, transport=transport)
         self.peers.set_targets(targets)
         self._budget = RetryBudget()
+        self._described: tuple[str, Model | None] = "", None
 
-    async def lookup(self, request: Request, context: CallContext) -> Pooled:
-        call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request), context)
+    async def lookup(
+        self, request: Request, context: CallContext, copies: bytes | None = None
+    ) -> Pooled:
+        """The answer may need assembling. It leaves out the `copies` that its version has."""
+        call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request, copies), context)
         return decode_response(await self._call(call), request.batch_size)
+
+    async def contents(self, version: int | None) -> Contents:
+        description_id, model = self._described
+        request = copies_pb2.GetContentsRequest(version=version, description_id=description_id)
+        context = CallContext(CALL_SECONDS)
+        call = Outgoing(stream_pb2.METHOD_CONTENTS, request.SerializeToString(), context)
+        reply = copies_pb2.Contents.FromString((await call_any(self._with_rows, call)).response)
+        if model is None or reply.HasField("model"):
+            model = decode_model(reply.model)
+            self._described = reply.description_id, model
+        model = replace(model, version=reply.version, version_uid=reply.version_uid)
+        return Contents(model, reply.content_ids)
+
+    async def rows(self, request: copies_pb2.RowsRequest, context: CallContext) -> Received:
+        call = Outgoing(stream_pb2.METHOD_ROWS, request.SerializeToString(), context)
+        return await call_any(self._with_rows, call)
+
+    def _with_rows(self) -> list[Connection]:
+        return [connection for connection in self.peers.usable() if connection.serves_rows]
 
     async def model(self, name: str | None, version: int | None, seconds: float) -> Model:
         request = embeddings_pb2.GetModelRequest(model=name, version=version).SerializeToString()

@@ -11,6 +11,7 @@ from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
 from shardbag.client.throttle import Throttle
 from shardbag.fanout.batcher import Batcher
+from shardbag.local.tables import LocalTables
 from shardbag.request.combine import combine
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request
@@ -33,11 +34,16 @@ class Session:
         transport: Transport,
         is_direct: bool,
         throttle: Throttle,
+        local_bytes: int | None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.routers = Routers(targets, security, transport)
         self._direct = Direct(self.routers, security, transport) if is_direct else None
-        self._batcher = Batcher((self._direct or self.routers).lookup, combine)
+        source = self.routers if self._direct is None else self._direct.source
+        self.local = LocalTables[Request](
+            (self._direct or self.routers).lookup, source, local_bytes
+        )
+        self._batcher = Batcher(self.local.lookup, combine)
         self._throttle = throttle
         self._is_inherited = False
         self._closing: asyncio.Task[None] | None = None
@@ -78,6 +84,7 @@ class Session:
     def _start_closing(self) -> asyncio.Task[None]:
         if self._closing is None:
             self._batcher.close(Error("the client was closed"))
+            self.local.close()
             self._closing = self.loop.create_task(self._close_connections())
         return self._closing
 

@@ -28,6 +28,7 @@ class Client:
         token: str | None = None,
         max_pending: int = DEFAULT_MAX_PENDING,
         transport: Transport = "builtin",
+        local_bytes: int | None = None,
     ) -> None:
         self._client = AsyncClient(
             address,
@@ -39,6 +40,7 @@ class Client:
             token=token,
             max_pending=max_pending,
             transport=transport,
+            local_bytes=local_bytes,
         )
 
     def lookup(

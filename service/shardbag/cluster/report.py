@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from shardbag import native
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.status_poll import failure_of
 from shardbag.request.request import Limits
@@ -11,7 +12,9 @@ from shardbag.v1.model_pb2 import VERSION_STATE_READY, ShardStatus
 
 
 def describe_cluster(cluster: Cluster, limits: Limits) -> pb.Cluster:
-    report = pb.Cluster(problem=cluster.model.problem(), limits=asdict(limits))
+    report = pb.Cluster(
+        problem=cluster.model.problem(), limits=asdict(limits), native=native.IMPLEMENTATION
+    )
     if cluster.model.current is not None:
         model = cluster.model.current.model
         report.version_uid, report.plan_id = cluster.model.current.key

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from shardbag.messages.models import decode_model
 from shardbag.model.model import Model
 from shardbag.transport.connection import Connection, ConnectionLost, Outgoing, Received
 from shardbag.transport.frames import parse
-from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
+from shardbag.v1 import copies_pb2, model_pb2, shards_pb2, stream_pb2
 from shardbag.v1.model_pb2 import VERSION_STATE_READY, HeldVersion, ShardStatus
 
 _CONTROL_SECONDS = 10.0
@@ -50,6 +51,8 @@ async def poll_status(
             pass  # It has just let go of that version.
         except Error as error:
             refusal = error
+    if connection.serves_rows and (new := [v for v in ready.values() if not v.content_ids]):
+        await asyncio.gather(*(_learn_contents(connection, version) for version in new))
     leased = frozenset(lease.version_uid for lease in request.leases)
     return PolledStatus(status, asked_at, leased, ready, refusal)
 
@@ -72,6 +75,13 @@ async def _describe(connection: Connection, held: HeldVersion) -> Model:
     request = shards_pb2.DescribeRequest(version_uid=held.version_uid, plan_id=held.plan_id)
     response = await _call(connection, stream_pb2.METHOD_DESCRIBE, request.SerializeToString())
     return decode_model(parse(model_pb2.Model, response))
+
+
+async def _learn_contents(connection: Connection, version: ServedVersion) -> None:
+    request = shards_pb2.DescribeRequest(version_uid=version.key[0], plan_id=version.key[1])
+    with suppress(Error):  # Lookups work without, and the next poll asks again.
+        reply = await _call(connection, stream_pb2.METHOD_CONTENTS, request.SerializeToString())
+        version.content_ids = parse(copies_pb2.Contents, reply).content_ids
 
 
 class _Reply(asyncio.Future[bytes]):

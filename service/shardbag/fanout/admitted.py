@@ -13,7 +13,7 @@ class AdmittedRequest(Request):
     version by the time that the request is sent, the fan-out routes it again.
     """
 
-    __slots__ = ("live", "reply_bytes", "route", "version")
+    __slots__ = ("live", "members", "reply_bytes", "route", "version")
 
     def __init__(
         self, request: Request, version: ServedVersion, live: frozenset[int], route: Route
@@ -22,9 +22,13 @@ class AdmittedRequest(Request):
         super().__init__(parts, size, options, request.is_variable, request.inverse)
         self.version, self.live, self.route = version, live, route
         self.reply_bytes = route.reply_bytes(request)
+        self.members = 1
+        """How many callers' requests were joined to make it."""
 
 
 def combine_admitted(requests: list[AdmittedRequest]) -> AdmittedRequest:
     """The last to be admitted has the newest version, which is right for all of them."""
     last = requests[-1]
-    return AdmittedRequest(combine(requests), last.version, last.live, last.route)
+    combined = AdmittedRequest(combine(requests), last.version, last.live, last.route)
+    combined.members = len(requests)
+    return combined

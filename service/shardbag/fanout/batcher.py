@@ -98,11 +98,7 @@ class Batcher(Generic[R]):
         if context.deadline < self._alarm_at:
             self._set_alarm(context.deadline)
         bags, queue = request.num_bags, None
-        if (
-            0 < bags <= MAX_BAGS // 2
-            and request.num_ids <= MAX_IDS // 2
-            and not request.is_variable
-        ):
+        if 0 < bags <= MAX_BAGS // 2 and request.num_ids <= MAX_IDS // 2 and _can_join(request):
             queue = self._join_queue(waiter, bags)
         else:
             self._send([waiter])
@@ -219,6 +215,10 @@ class Batcher(Generic[R]):
     def _retry_ended(self, _task: asyncio.Task[None]) -> None:
         self._retries_in_flight -= 1
         self._send_retries()
+
+
+def _can_join(request: Request) -> bool:
+    return not request.is_variable or all(part.batch_size for part in request.parts)
 
 
 def may_concern_only_some(error: BaseException) -> bool:

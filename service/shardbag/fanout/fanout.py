@@ -1,30 +1,31 @@
 """A lookup across shards: split, send to all at once, merge."""
 
-import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 from itertools import groupby
-from typing import Any, TypeVar
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Unavailable
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.admitted import AdmittedRequest
-from shardbag.fanout.hedged_call import HedgedCall, RetryBudget
-from shardbag.messages.pools import decode_blocks, encode_pool_request
+from shardbag.fanout.hedged_call import HedgedCall, RetryBudget, call_any
+from shardbag.fanout.threads import off_the_loop
+from shardbag.messages.pools import decode_blocks, encode_pool_request, encode_version_check
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
 from shardbag.routing.merge import ReplyBlock, merge, outputs_touched
 from shardbag.routing.prepare import Prepared, prepare
 from shardbag.routing.route import Route
+from shardbag.routing.shortcuts import NO_SHORTCUTS, Shortcuts
 from shardbag.routing.split import Work, split
 from shardbag.transport.connection import Outgoing
 from shardbag.v1.stream_pb2 import METHOD_POOL
 
-T = TypeVar("T")
-
 # Splitting or merging more than this would hold up the event loop for milliseconds.
 _THREAD_FROM_BYTES = 8 * 2**20
+# For a smaller reply, handling several groups costs more than the copies and bytes that they save.
+_BLOCKS_FROM_BYTES = 2**15
 
 
 class Observer:
@@ -37,9 +38,9 @@ class Observer:
 
 
 class _SlotLost(Exception):
-    """No replica of this slot could answer."""
+    """No replica of this slot could answer. With no `why`, one could if it were asked for sums."""
 
-    def __init__(self, slot: int, why: Unavailable) -> None:
+    def __init__(self, slot: int, why: Unavailable | None) -> None:
         self.slot, self.why = slot, why
 
 
@@ -70,14 +71,18 @@ class Fanout:
         self.limits.check_reply_bytes(admitted.reply_bytes)
         return admitted
 
-    async def lookup(self, request: AdmittedRequest, context: CallContext) -> Pooled:
+    async def lookup(
+        self, request: AdmittedRequest, context: CallContext, copies: bytes | None = None
+    ) -> Pooled:
+        """The answer may need assembling. It leaves out the `copies` that its version has."""
         lost: dict[int, Unavailable] = {}
         may_wait = True
         while True:
             try:
-                return await self._attempt(request, context, lost, may_wait)
+                return await self._attempt(request, context, copies, lost, may_wait)
             except _SlotLost as loss:
-                lost[loss.slot] = loss.why
+                if loss.why is not None:
+                    lost[loss.slot] = loss.why
             except _SlotsBehind as behind:
                 await self._cluster.wait_for_slots(request.version, behind.slots)
                 lost, may_wait = {}, False
@@ -91,19 +96,21 @@ class Fanout:
         self,
         request: AdmittedRequest,
         context: CallContext,
+        copies: bytes | None,
         lost: dict[int, Unavailable],
         may_wait: bool,
     ) -> Pooled:
         started = time.monotonic()
         if started >= context.deadline:
             raise DeadlineExceeded("the deadline passed before the lookup began")
-        version, live, route = request.version, request.live, request.route
-        if route.takes_turns:  # Turns are taken by batches, so not when a request is admitted.
-            route = version.next_route(request.signature(), live)
-        is_large = request.reply_bytes + 8 * request.num_ids > _THREAD_FROM_BYTES
+        version, live = request.version, request.live
+        local_tables, copies_used = (
+            version.match(copies) if copies and version.has_rows(live) else (frozenset(), b"")
+        )
+        route = self._route(request, local_tables)
 
-        if is_large:
-            prepared, work = await _off_the_loop(_prepare_and_split, route, request)
+        if 16 * request.num_ids > _THREAD_FROM_BYTES:
+            prepared, work = await off_the_loop(_prepare_and_split, route, request)
         else:
             prepared, work = _prepare_and_split(route, request)
         missing: list[str] = []
@@ -115,10 +122,13 @@ class Fanout:
             work = [item for item in work if item.kernel_call.shard in live]
         sent = time.monotonic()
         blocks = await self._gather(request, context, work)
+        if local_tables and not work:
+            await self._check_version(request, context)
         gathered = time.monotonic()
         arguments = route, prepared, blocks, version.model.version, missing
-        pooled = await _off_the_loop(merge, *arguments) if is_large else merge(*arguments)
-        pooled._version_uid = version.model.version_uid
+        is_large = _has_much_to_merge(request, prepared, blocks)
+        pooled = await off_the_loop(merge, *arguments) if is_large else merge(*arguments)
+        pooled._version_uid, pooled._copies_used = version.model.version_uid, copies_used
 
         context.stage_seconds.update(
             split=sent - started, shards=gathered - sent, merge=time.monotonic() - gathered
@@ -127,6 +137,30 @@ class Fanout:
         for output, count in prepared.skipped:
             self._observer.skipped(output.feature, output.table.name, count)
         return pooled
+
+    def _route(self, request: AdmittedRequest, local_tables: frozenset[str]) -> Route:
+        """The request's route, with the shortcuts that pay for it."""
+        version, route = request.version, request.route
+        in_blocks = request.reply_bytes >= _BLOCKS_FROM_BYTES * request.members
+        one_id_keys = route.one_id_keys(request) if in_blocks and version.serves_rows else None
+        shortcuts = Shortcuts(local_tables, in_blocks, one_id_keys)
+        if shortcuts != NO_SHORTCUTS:
+            route = route.variant(shortcuts)
+        if route.takes_turns and route.kernel_calls:
+            # Turns are taken by batches, so not when a request is admitted.
+            route = version.next_route(request.signature(), request.live)
+            return route if shortcuts == NO_SHORTCUTS else route.variant(shortcuts)
+        return route
+
+    async def _check_version(self, request: AdmittedRequest, context: CallContext) -> None:
+        """Copies alone never answer a lookup: some shard must confirm that it has the version."""
+        version = request.version
+        slot = version.next_slot(request.live)
+        call = Outgoing(METHOD_POOL, encode_version_check(version.model, slot), context)
+        try:
+            await call_any(version.slots[slot].copy, call, self._budget)
+        except Unavailable as error:
+            raise _SlotLost(slot, error) from None
 
     def _missing(
         self, request: AdmittedRequest, work: list[Work], lost: dict[int, Unavailable]
@@ -153,15 +187,21 @@ class Fanout:
                 sent = Outgoing(
                     METHOD_POOL, encode_pool_request(version.model, slot, items), context
                 )
-                calls.append(
-                    (slot, items, HedgedCall(version.slots[slot].copy, sent, self._budget))
+                needs_rows = any(item.bags.stored for item in items)
+                replicas = (
+                    partial(version.replicas_with_rows, slot)
+                    if needs_rows
+                    else version.slots[slot].copy
                 )
+                calls.append((slot, items, HedgedCall(replicas, sent, self._budget)))
             blocks = []
             for slot, items, call in calls:
                 try:
                     received = await call.answer
                 except Unavailable as error:
-                    raise _SlotLost(slot, error) from None
+                    # An older shard may have taken the slot over since the call was made.
+                    is_older = not version.serves_rows and any(item.bags.stored for item in items)
+                    raise _SlotLost(slot, None if is_older else error) from None
                 self._observer.shard_answered(slot, call.seconds)
                 blocks += decode_blocks(items, received.data)
             return blocks
@@ -170,12 +210,14 @@ class Fanout:
                 call.cancel()
 
 
-async def _off_the_loop(work: Callable[..., T], *arguments: Any) -> T:
-    try:
-        running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
-    except RuntimeError:  # Thread pools take no work once the main thread has ended.
-        return work(*arguments)
-    return await running
+def _has_much_to_merge(
+    request: AdmittedRequest, prepared: Prepared, blocks: list[ReplyBlock]
+) -> bool:
+    if request.reply_bytes <= _THREAD_FROM_BYTES:
+        return False
+    # A sequence whose ids repeat is larger than its blocks.
+    repeats = any(sequence.inverse is not None for sequence in prepared.sequences)
+    return repeats or sum([block.nbytes for _, block in blocks]) > _THREAD_FROM_BYTES
 
 
 def _prepare_and_split(route: Route, request: Request) -> tuple[Prepared, list[Work]]:

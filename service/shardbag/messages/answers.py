@@ -1,38 +1,71 @@
 """The answers to lookups, to and from messages."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
 from shardbag.messages.lookups import INT32, VALUE_TYPES
-from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput
+from shardbag.model.schema import Dtype, row_bytes
+from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput, StoredForm
 from shardbag.transport.connection import Received
 from shardbag.transport.frames import raw_bytes
-from shardbag.transport.outbox import ReplyBody
+from shardbag.transport.outbox import ReplyBody, pays_in_place, reply_in_place
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16
 
-# A smaller result is copied, so that it does not keep a whole frame in memory.
-_WORTH_KEEPING = 2**18
+_DTYPES: dict[str, Dtype | None] = {"": None} | {name: name for name in get_args(Dtype)}
+_BYTE = np.dtype("u1")
 
 
-def encode_response(pooled: Pooled, inline_sequences: bool) -> ReplyBody:
+class LookupReply:
+    """A router's reply to one lookup. `call_id` is None if that came as a unary call."""
+
+    def __init__(self, call_id: int | None) -> None:
+        self.is_variable = False
+        self._call_id = call_id
+        self._in_place: tuple[Floats, ReplyBody] | None = None
+
+    def allocate(self, pooled: Pooled, shape: tuple[int, int]) -> Floats:
+        """The answer's matrix: inside the message that will be sent, where that pays."""
+        dtype = pooled.values.dtype
+        size = shape[0] * shape[1] * dtype.itemsize
+        if not pooled.sequences and pays_in_place(self._call_id, size):
+            reply = reply_in_place(self._call_id, self.encode(pooled).response, size)
+            self._in_place = np.ndarray(shape, dtype, reply.data[0]), reply
+            return self._in_place[0]
+        return np.empty(shape, dtype)
+
+    def encode(self, pooled: Pooled) -> ReplyBody:
+        if self._in_place is not None and self._in_place[0] is pooled.values:
+            return self._in_place[1]
+        # A unary response has to carry its sequences' rows itself.
+        return _encode_response(pooled, self._call_id is None, self.is_variable)
+
+
+def _encode_response(pooled: Pooled, inline_sequences: bool, is_variable: bool) -> ReplyBody:
     """The response without its values, and the values."""
+    groups, stored = pooled._groups, pooled._stored or {}
     rest = pb.LookupResponse(
-        batch_size=len(pooled.values),
+        batch_size=len(groups[0].values if groups else pooled.values),
         version=pooled.version,
         version_uid=pooled._version_uid,
         value_type=VALUE_TYPE_FLOAT16 if pooled.values.itemsize == 2 else None,
         missing=pooled.missing,
+        copies_used=pooled._copies_used,
     )
-    arrays = [pooled.values] if pooled._groups is None else []
-    for outputs, features, values in pooled._groups or ():
-        rest.groups.add(batch_size=len(values), outputs=outputs, features=features)
+    arrays = [pooled.values] if groups is None else []
+    for outputs, features, values, dtype in groups or ():
+        names = features if is_variable else None
+        rest.groups.add(batch_size=len(values), outputs=outputs, features=names, stored_dtype=dtype)
         arrays.append(values)
     for name, (values, lengths) in pooled.sequences.items():
-        sequence = rest.sequences.add(name=name, dim=values.shape[1], lengths=lengths.tobytes())
+        dtype, dim = stored.get(name) or (None, values.shape[1])
+        sequence = rest.sequences.add(
+            name=name, dim=dim, lengths=lengths.tobytes(), stored_dtype=dtype
+        )
         if inline_sequences:
             sequence.values = values.tobytes()
         else:
@@ -47,25 +80,28 @@ def _encode_outputs(keys: tuple[str, ...], dims: tuple[int, ...]) -> bytes:
 
 
 def decode_response(received: Received, batch_size: int) -> Pooled:
+    """Its arrays are views of the reply."""
     message = pb.LookupResponse.FromString(received.response)
     dims, reader = message.dims[:], _Reader(received.data, VALUE_TYPES[message.value_type])
-    groups = [
-        Group(
-            group.outputs[:],
-            group.features[:],
-            reader.take(group.batch_size, sum([dims[output] for output in group.outputs])),
-        )
-        for group in message.groups
-    ]
-    values = groups[0].values if groups else reader.take(batch_size, sum(dims))
-    sequences = {}
+    groups, copies_used = [], message.copies_used
+    for group in message.groups:
+        outputs, dtype = group.outputs[:], _DTYPES[group.stored_dtype]
+        matrix = reader.take(group.batch_size, [dims[output] for output in outputs], dtype)
+        groups.append(Group(outputs, group.features[:], matrix, dtype))
+    has_groups = bool(groups or copies_used)
+    values = reader.take(batch_size, [] if has_groups else dims, None)
+    sequences, stored = {}, {}
     for sequence in message.sequences:
-        lengths = np.frombuffer(sequence.lengths, INT32).copy()
-        rows = reader.take(int(lengths.sum()), sequence.dim)
-        sequences[sequence.name] = SequenceOutput(rows, lengths)
+        lengths, dtype = np.frombuffer(sequence.lengths, INT32), _DTYPES[sequence.stored_dtype]
+        rows = reader.take(int(lengths.sum()), [sequence.dim], dtype)
+        sequences[sequence.name] = SequenceOutput(rows, lengths.copy())
+        if dtype is not None:
+            stored[sequence.name] = StoredForm(dtype, sequence.dim)
     reader.finish()
-    keys, missing, uid = message.keys[:], message.missing[:], message.version_uid
-    return Pooled(keys, dims, values, message.version, missing, sequences, groups or None, uid)
+    pooled = Pooled(message.keys[:], dims, values, message.version, message.missing[:], sequences)
+    pooled._groups, pooled._stored = groups if has_groups else None, stored or None
+    pooled._version_uid, pooled._copies_used = message.version_uid, copies_used
+    return pooled
 
 
 class _Reader:
@@ -74,14 +110,14 @@ class _Reader:
     def __init__(self, data: memoryview, dtype: np.dtype[Any]) -> None:
         self._data, self._dtype, self._offset = data, dtype, 0
 
-    def take(self, rows: int, columns: int) -> Floats:
-        start, size = self._offset, rows * columns * self._dtype.itemsize
-        self._offset += size
+    def take(self, rows: int, dims: list[int], stored: Dtype | None) -> NDArray[Any]:
+        dtype = _BYTE if stored else self._dtype
+        columns = sum([row_bytes(stored, dim) for dim in dims] if stored else dims)
+        start = self._offset
+        self._offset += rows * columns * dtype.itemsize
         if self._offset > len(self._data):
             self.finish()
-        values: Floats = np.ndarray((rows, columns), self._dtype, self._data[start : self._offset])
-        # Callers write into results, and torch.from_numpy wants them writable.
-        return values.copy() if size < _WORTH_KEEPING or self._data.readonly else values
+        return np.ndarray((rows, columns), dtype, self._data[start : self._offset])
 
     def finish(self) -> None:
         if self._offset != len(self._data):

@@ -6,7 +6,7 @@ from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import as_unsigned
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.request import Limits, Options, Request
-from shardbag.transport.frames import array_from, parse
+from shardbag.transport.frames import array_field, array_from, field, parse
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
 
@@ -18,38 +18,44 @@ VALUE_TYPES = {VALUE_TYPE_FLOAT32: FLOAT32, VALUE_TYPE_FLOAT16: FLOAT16}
 _WORTH_NARROWING = 2048
 
 
-def encode_request(request: Request) -> bytes:
-    options = request.options
+def encode_request(request: Request, copies: bytes | None = None) -> bytes:
     if request.largest_batch >= 2**32:
         Limits().check_sizes(request.largest_batch, 0, 0)
+    options = request.options
     try:
-        message = pb.LookupRequest(
+        head = pb.LookupRequest(
             batch_size=request.batch_size,
             model=options.model,
             version=options.version,
             tables=None if options.tables is None else pb.TableNames(names=options.tables),
             value_type=VALUE_TYPE_FLOAT16 if options.dtype == "fp16" else None,
             allow_partial=options.allow_partial,
+            accepts_blocks=True,
+            copies=copies,
         )
+        chunks: list[bytes | memoryview] = [head.SerializeToString()]
         for batch in request.parts:
-            _add_batch(message, batch, request.is_variable)
+            chunks += field(head.FEATURES_FIELD_NUMBER, _encode_batch(batch, request.is_variable))
     except UnicodeError as error:
         raise InvalidRequest(f"a name in the request is not valid text: {error}") from None
-    return message.SerializeToString()
+    return b"".join(chunks)
 
 
-def _add_batch(message: pb.LookupRequest, batch: JaggedBatch, is_variable: bool) -> None:
-    ids = batch.values
+def _encode_batch(batch: JaggedBatch, is_variable: bool) -> list[bytes | memoryview]:
+    ids, tensor = batch.values, pb.KeyedJaggedTensor
     if len(ids) >= _WORTH_NARROWING and ids.itemsize == 8 and as_unsigned(ids).max() < 2**31:
         ids = ids.astype(INT32)
-    message.features.add(
+    head = tensor(
         keys=batch.keys,
-        lengths=batch.lengths.astype(INT32, copy=False).tobytes(),
-        values=ids.tobytes(),
         id_type=pb.ID_TYPE_INT32 if ids.itemsize == 4 else pb.ID_TYPE_INT64,
-        weights=None if batch.weights is None else batch.weights.tobytes(),
         batch_size_per_key=[batch.batch_size] * len(batch.keys) if is_variable else None,
     )
+    return [
+        head.SerializeToString(),
+        *array_field(tensor.LENGTHS_FIELD_NUMBER, batch.lengths.astype(INT32, copy=False)),
+        *array_field(tensor.VALUES_FIELD_NUMBER, ids),
+        *(() if batch.weights is None else array_field(tensor.WEIGHTS_FIELD_NUMBER, batch.weights)),
+    ]
 
 
 def decode_request(data: bytes, limits: Limits) -> Request:
@@ -67,6 +73,8 @@ def decode_request(data: bytes, limits: Limits) -> Request:
         tuple(dict.fromkeys(message.tables.names)) if message.HasField("tables") else None,
         "fp16" if message.value_type == VALUE_TYPE_FLOAT16 else "fp32",
         message.allow_partial,
+        accepts_blocks=message.accepts_blocks,
+        copies=message.copies if message.accepts_blocks and message.HasField("copies") else None,
     )
     parts, is_variable = [], False
     for tensor in tensors:

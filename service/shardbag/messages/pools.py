@@ -11,35 +11,51 @@ from shardbag.model.model import Model
 from shardbag.routing.bags import Bags
 from shardbag.routing.merge import ReplyBlock, block_layout
 from shardbag.routing.split import Work
-from shardbag.transport.frames import array_from
+from shardbag.transport.frames import array_field, array_from, field
 from shardbag.v1 import shards_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
 
+_IDS, _RAW_IDS = pb.Bags.IDS_FIELD_NUMBER, pb.Bags.RAW_IDS_FIELD_NUMBER
+
 
 def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
-    message = pb.PoolRequest(version_uid=model.version_uid, plan_id=model.plan.id, slot=slot)
+    chunks: list[bytes | memoryview] = [_encode_target(model.version_uid, model.plan.id, slot)]
     for _, bags in work:
-        message.bags.add(
-            pieces=_encode_pieces(bags.pieces),
-            lengths=bags.lengths.tobytes(),
-            ids=None if bags.is_raw else bags.ids.tobytes(),
-            raw_ids=bags.ids.tobytes() if bags.is_raw else None,
-            weights=None if bags.weights is None else bags.weights.tobytes(),
-            block_type=pb.BLOCK_TYPE_SPARSE if bags.sparse else None,
-            value_type=VALUE_TYPE_FLOAT16 if bags.half else None,
-        )
-    return message.SerializeToString()
+        fields: list[bytes | memoryview] = [
+            _encode_form(bags.pieces, bags.half, bags.sparse, bags.stored),
+            *array_field(pb.Bags.LENGTHS_FIELD_NUMBER, bags.lengths),
+            *array_field(_RAW_IDS if bags.is_raw else _IDS, bags.ids),
+        ]
+        if bags.weights is not None:
+            fields += array_field(pb.Bags.WEIGHTS_FIELD_NUMBER, bags.weights)
+        chunks += field(pb.PoolRequest.BAGS_FIELD_NUMBER, fields)
+    return b"".join(chunks)
+
+
+def encode_version_check(model: Model, slot: int) -> bytes:
+    """One empty bag. A shard answers it only if it holds this version."""
+    empty_bag = pb.PoolRequest(bags=[pb.Bags(pieces=bytes(4), lengths=bytes(4))])
+    return _encode_target(model.version_uid, model.plan.id, slot) + empty_bag.SerializeToString()
+
+
+@lru_cache(maxsize=256)
+def _encode_target(version_uid: str, plan_id: str, slot: int) -> bytes:
+    return pb.PoolRequest(version_uid=version_uid, plan_id=plan_id, slot=slot).SerializeToString()
 
 
 @lru_cache(maxsize=1024)
-def _encode_pieces(pieces: tuple[int, ...]) -> bytes:
-    return np.array(pieces, INT32).tobytes()
+def _encode_form(pieces: tuple[int, ...], half: bool, sparse: bool, stored: bool) -> bytes:
+    return pb.Bags(
+        pieces=np.array(pieces, INT32).tobytes(),
+        block_type=pb.BLOCK_TYPE_ROWS if stored else pb.BLOCK_TYPE_SPARSE if sparse else None,
+        value_type=VALUE_TYPE_FLOAT16 if half else None,
+    ).SerializeToString()
 
 
 def decode_bags(message: pb.Bags) -> Bags:
     """The arrays as they were sent. The shard has yet to check them against each other."""
     block_type, value_type, weights = message.block_type, message.value_type, message.weights
-    if block_type not in (pb.BLOCK_TYPE_POOLED, pb.BLOCK_TYPE_SPARSE):
+    if block_type not in (pb.BLOCK_TYPE_POOLED, pb.BLOCK_TYPE_SPARSE, pb.BLOCK_TYPE_ROWS):
         raise InvalidRequest(f"block_type {block_type} is not known to this shard")
     if value_type not in (VALUE_TYPE_FLOAT32, VALUE_TYPE_FLOAT16):
         raise InvalidRequest(f"value_type {value_type} is not known to this shard")
@@ -53,6 +69,7 @@ def decode_bags(message: pb.Bags) -> Bags:
         value_type == VALUE_TYPE_FLOAT16,
         block_type == pb.BLOCK_TYPE_SPARSE,
         bool(raw_ids),
+        block_type == pb.BLOCK_TYPE_ROWS,
     )
 
 

@@ -35,6 +35,11 @@ class IdPolicy(NamedTuple):
         """Whether every 64-bit id is valid. If not, one that is not a row is an error."""
         return self.mapped_by != "caller"
 
+    @property
+    def can_be_copied(self) -> bool:
+        """Whether a process that has only the rows can pool them, as a local table."""
+        return self.mapped_by != "shard"
+
     def rows_of(self, ids: Integers, num_rows: int | Integers) -> NDArray[np.int64]:
         """The router's mapping: each id's row, or `SKIPPED`. Ids that others map are unchanged.
 

@@ -7,6 +7,12 @@ from shardbag.model.schema import Schema, Table
 
 # The entries of a version's `requires` that this release understands.
 UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates"})
+# A content id names one table's rows. Versions that have the same rows in a table share its id.
+CONTENT_ID_BYTES = 16
+
+
+def split_content_ids(joined: bytes) -> list[bytes]:
+    return [joined[at : at + CONTENT_ID_BYTES] for at in range(0, len(joined), CONTENT_ID_BYTES)]
 
 
 @dataclass(frozen=True)

@@ -115,9 +115,13 @@ class RpcServer:
             call_context = context_for(timeout, [given] if given else [])
             try:
                 outcome = self._handler(Incoming(method, request, call_context, reservation))
-                response, data = outcome if isinstance(outcome, ReplyBody) else await outcome
+                response, data, message = (
+                    outcome if isinstance(outcome, ReplyBody) else await outcome
+                )
             except Exception as error:
                 await _abort(context, error)
+            if message is not None:
+                return bytes(message)
             return (
                 with_field(LookupResponse.VALUES_FIELD_NUMBER, data, response) if data else response
             )

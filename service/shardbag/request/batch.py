@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardbag import native
 from shardbag.base.errors import InvalidRequest
-from shardbag.base.jagged import Integers, are_lengths_of, offsets_of
+from shardbag.base.jagged import Integers, offsets_of
 from shardbag.base.names import first_repeated
 from shardbag.base.numbers import as_count, as_integers, as_weights
 from shardbag.request.variable import InverseIndices, as_inverse_indices
@@ -105,7 +106,7 @@ class JaggedBatch:
                 f"{_named(self.keys)}: {len(lengths)} lengths do not fit {len(self.keys)} keys; "
                 f"{batch} needs {needed}"
             )
-        if not are_lengths_of(lengths, count):
+        if not native.check_bags(self.values, lengths):
             raise InvalidRequest(self._what_is_wrong_with_lengths())
         if self.weights is not None and len(self.weights) != count:
             raise InvalidRequest(

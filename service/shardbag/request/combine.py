@@ -5,58 +5,74 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from shardbag import native
 from shardbag.base.errors import InvalidRequest
-from shardbag.base.jagged import as_unsigned, offsets_of, take_runs
+from shardbag.base.jagged import Integers, offsets_of
 from shardbag.request.batch import JaggedBatch
-from shardbag.request.pooled import Pooled, SequenceOutput
+from shardbag.request.pooled import Group, Pooled, SequenceOutput
 from shardbag.request.request import Request
 
 
 def combine(requests: Sequence[Request]) -> Request:
-    """The samples of requests with one signature, in order. Each has at least one sample."""
+    """The bags of requests with one signature, in order. Each part of each has at least one."""
     first = requests[0]
-    *starts, batch_size = accumulate([request.batch_size for request in requests], initial=0)
     parts = [
-        _combine_batches([request.parts[part] for request in requests], starts, batch_size)
+        _combine_batches([request.parts[part] for request in requests])
         for part in range(len(first.parts))
     ]
-    return Request(parts, batch_size, first.options)
+    batch_size = sum([request.batch_size for request in requests])
+    combined = Request(parts, batch_size, first.options, first.is_variable)
+    # An answer's groups are told apart by their number of bags. The batcher sends these apart.
+    if first.is_variable and combined.signature().groups != first.signature().groups:
+        raise InvalidRequest("two groups of these variable batches would become one")
+    return combined
 
 
-def _combine_batches(batches: list[JaggedBatch], starts: list[int], size: int) -> JaggedBatch:
-    keys = batches[0].keys
-    lengths = np.concatenate([batch.lengths.reshape(len(keys), -1) for batch in batches], axis=1)
-    counts = np.add.reduceat(lengths, starts, axis=1, dtype=np.int64)  # [key, batch]
-    values = np.concatenate([batch.values for batch in batches])
-
-    # A caller may have rewritten its lengths since they were checked. Its surplus ids must not
-    # end up in a neighbour's bags.
-    totals = [len(batch.values) for batch in batches]
-    if counts.sum(axis=0).tolist() != totals or as_unsigned(lengths).max() > len(values):
-        raise InvalidRequest("the lengths of a batch no longer match its ids")
-
-    sources = counts.T.cumsum().reshape(len(batches), -1).T - counts
-    runs = sources.ravel(), counts.ravel()
-    weights = [batch.weights for batch in batches if batch.weights is not None]
-    if weights and len(values) and list(map(len, weights)) != totals:
-        raise InvalidRequest("the weights of a batch no longer match its ids")
-    return JaggedBatch._unchecked(
-        keys,
-        take_runs(values, *runs),
-        lengths.ravel(),
-        take_runs(np.concatenate(weights), *runs) if weights else None,
-        size,
-    )
+def _combine_batches(batches: list[JaggedBatch]) -> JaggedBatch:
+    keys, size = batches[0].keys, sum([batch.batch_size for batch in batches])
+    members = [(batch.values, batch.lengths, batch.weights) for batch in batches]
+    count, id_bytes = 0, 4
+    for ids, _, _ in members:
+        count += len(ids)
+        id_bytes |= ids.itemsize
+    values: Integers = np.empty(count, "i4" if id_bytes == 4 else "i8")
+    lengths = np.empty(len(keys) * size, np.int32)
+    weights = None if batches[0].weights is None else np.empty(count, np.float32)
+    try:
+        native.join_bags(members, len(keys), (values, lengths, weights))
+    except ValueError:
+        # A caller may have rewritten its lengths since they were checked. Its surplus ids must
+        # not end up in a neighbour's bags.
+        raise InvalidRequest("the lengths or weights of a batch no longer match its ids") from None
+    return JaggedBatch._unchecked(keys, values, lengths, weights, size)
 
 
 def separate(pooled: Pooled, requests: Sequence[Request]) -> list[Pooled]:
     """Each one's rows of an answer to `combine(requests)`, in which nothing is missing."""
     keys, dims, values, version = pooled.keys, pooled.dims, pooled.values, pooled.version
-    spans = list(pairwise(accumulate([request.batch_size for request in requests], initial=0)))
-    uid = pooled._version_uid
-    answers = [Pooled(keys[:], dims[:], values[a:b], version, [], {}, None, uid) for a, b in spans]
+    samples = _spans([request.batch_size for request in requests])
+    # Each request's rows of an array, by the array's length.
+    spans = {samples[-1][1]: samples}
+    for part in range(len(requests[0].parts)) if requests[0].is_variable else ():
+        bags = _spans([request.parts[part].batch_size for request in requests])
+        spans[bags[-1][1]] = bags
+    rest = pooled._version_uid, pooled._stored, pooled._copies_used
+    answers = [
+        Pooled(keys[:], dims[:], values[a:b], version, [], {}, None, *rest) for a, b in samples
+    ]
+    if (groups := pooled._groups) is not None:
+        cuts = [spans[len(group.values)] if group.outputs else samples for group in groups]
+        for i, answer in enumerate(answers):
+            answer._groups = [
+                Group(outputs, features, rows[cut[i][0] : cut[i][1]], stored)
+                for (outputs, features, rows, stored), cut in zip(groups, cuts, strict=True)
+            ]
     for name, (rows, lengths) in pooled.sequences.items():
         offsets = offsets_of(lengths)
-        for answer, (a, b) in zip(answers, spans, strict=True):
+        for answer, (a, b) in zip(answers, spans[len(lengths)], strict=True):
             answer.sequences[name] = SequenceOutput(rows[offsets[a] : offsets[b]], lengths[a:b])
     return answers
+
+
+def _spans(sizes: list[int]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(sizes, initial=0)))

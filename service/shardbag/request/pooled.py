@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.model.schema import Dtype
+
 Floats = NDArray[np.floating[Any]]
 
 
@@ -17,12 +19,22 @@ class SequenceOutput(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The outputs of a variable batch that have the same number of bags, side by side."""
+    """Some pooled outputs that have the same number of bags, side by side."""
 
     outputs: list[int]
     """Positions in `Pooled.keys`."""
     features: list[str]
-    values: Floats
+    """Needed only in a variable batch."""
+    values: NDArray[Any]
+    stored: Dtype | None = None
+    """If set, `values` has bytes: for each output, a stored row of this dtype."""
+
+
+class StoredForm(NamedTuple):
+    """How to read a sequence whose `values` are still the bytes of stored rows."""
+
+    dtype: Dtype
+    dim: int
 
 
 @dataclass(slots=True, eq=False)
@@ -39,9 +51,13 @@ class Pooled:
     sequences: dict[str, SequenceOutput]
     """The outputs of tables with no pooling. They are not part of `values`."""
     _groups: list[Group] | None = field(default=None, repr=False)
-    """A variable batch's values, until they are expanded into `values` for the caller."""
+    """The pooled outputs, until they are assembled or expanded into `values` for the caller."""
     _version_uid: str = field(default="", repr=False)
     """Tells apart two versions that had one number. Older routers do not send it."""
+    _stored: dict[str, StoredForm] | None = field(default=None, repr=False)
+    """The sequences that have yet to be unpacked."""
+    _copies_used: bytes = field(default=b"", repr=False)
+    """The content ids of the tables whose outputs were left for the holder of the copies."""
 
     def __getitem__(self, key: str) -> Floats:
         """One pooled output: a `[batch size, dim]` view of `values`."""

@@ -20,6 +20,11 @@ class Options(NamedTuple):
     allow_partial: bool = False
     unpooled: bool = False
     """Answer every output as a sequence. Only the router's explanations use it."""
+    accepts_blocks: bool = False
+    """On a router: the caller assembles the answer, so the shards' replies may be passed on."""
+    copies: bytes | None = None
+    """The content ids of the tables that the caller pools itself. If this is set at all, no other
+    process uses its copies, so with `b""` every row comes from the shards."""
 
 
 class Signature(NamedTuple):

@@ -25,6 +25,7 @@ async def explain(router: Router, request: Request, context: CallContext) -> dic
     shown = _ids_shown(request)
     if (count := request.num_keys * request.largest_batch + shown.total()) > MAX_BAGS_AND_IDS:
         raise InvalidRequest(f"explain takes {MAX_BAGS_AND_IDS} bags and ids at most, not {count}")
+    request.options = request.options._replace(copies=b"")  # It shows what the shards do.
     pooled = await _look_up(router, request, context)
     check_finite(pooled.values)
     if not request.parts:

@@ -15,6 +15,7 @@ from shardbag.base.context import CallContext
 from shardbag.base.jagged import Integers
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Observer
+from shardbag.local.cache import TableCache
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
 from shardbag.request.request import Request
 
@@ -95,6 +96,27 @@ class RouterMetrics(Observer, Collector):
                 skipped.add_metric(labels, self._skipped[labels])
         yield from (version, replicas, planned, skipped)
         yield from self._features.collect(list(model.schema.tables_of))
+
+
+class LocalTableMetrics(Collector):
+    """Reads the router's own copies whenever Prometheus scrapes."""
+
+    def __init__(self, cache: TableCache) -> None:
+        self._cache = cache
+
+    def collect(self) -> Iterator[Metric]:
+        sizes: Tally[str] = Tally()
+        for copy in list(self._cache.held.values()):
+            sizes[copy.table.name] += copy.rows.nbytes
+        held = GaugeMetricFamily(
+            "shardbag_local_table_bytes", "The router's copies of each table.", labels=["table"]
+        )
+        for table, size in sizes.items():
+            held.add_metric([table], size)
+        yield held
+        yield CounterMetricFamily(
+            "shardbag_local_fetched_bytes", "Rows fetched for those.", self._cache.fetched_bytes
+        )
 
 
 class _FeatureCounts:

@@ -1,11 +1,12 @@
 """The router: admits each lookup, and hands it to the batcher and on to the shards."""
 
+import logging
 import time
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
+from shardbag import native
 from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, NotFound
 from shardbag.cluster.cluster import Cluster
@@ -13,9 +14,12 @@ from shardbag.cluster.report import describe_cluster
 from shardbag.fanout.admitted import combine_admitted
 from shardbag.fanout.batcher import Batcher, may_concern_only_some
 from shardbag.fanout.fanout import Fanout
-from shardbag.messages.answers import encode_response
+from shardbag.local.source import ShardRows
+from shardbag.local.tables import LocalTables
+from shardbag.messages.answers import LookupReply
 from shardbag.messages.lookups import decode_request
 from shardbag.messages.models import encode_model
+from shardbag.messages.rows import MAX_ROW_BYTES
 from shardbag.model.model import Model
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
@@ -23,7 +27,7 @@ from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Options, Request
 from shardbag.request.request_ids import new_request_id
 from shardbag.request.variable import expand
-from shardbag.router.metrics import RouterMetrics
+from shardbag.router.metrics import LocalTableMetrics, RouterMetrics
 from shardbag.transport.admission import Reservation
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.frames import parse
@@ -31,11 +35,12 @@ from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import Incoming
 from shardbag.transport.streams.interface import Transport
 from shardbag.v1 import embeddings_pb2, stream_pb2
+from shardbag.v1.copies_pb2 import Contents, GetContentsRequest, RowsRequest
 
-# As METHOD_LOOKUP, but a unary response has to carry its sequences' rows itself.
-_UNARY_LOOKUP = -1
+log = logging.getLogger(__name__)
+
 _UNARY = {
-    "Lookup": _UNARY_LOOKUP,
+    "Lookup": stream_pb2.METHOD_LOOKUP,
     "GetModel": stream_pb2.METHOD_GET_MODEL,
     "GetCluster": stream_pb2.METHOD_GET_CLUSTER,
 }
@@ -44,7 +49,9 @@ _UNARY = {
 class Router:
     """The one implementation behind the gRPC and HTTP fronts. It counts each lookup once."""
 
-    def __init__(self, settings: Settings, limits: Limits, transport: Transport) -> None:
+    def __init__(
+        self, settings: Settings, limits: Limits, transport: Transport, local_bytes: int | None
+    ) -> None:
         self.limits = limits
         self.cluster = Cluster(settings.security, transport, self._cluster_changed)
         self.server = Server(
@@ -59,12 +66,17 @@ class Router:
         )
         self._metrics = RouterMetrics(self.server.registry, self.cluster)
         self._fanout = Fanout(self.cluster, limits, self._metrics)
-        self._batcher = Batcher(self._fanout.lookup, combine_admitted)
+        self._rows = ShardRows(self.cluster.model)
+        self._local = LocalTables(self._fanout.lookup, self._rows, local_bytes)
+        self.server.registry.register(LocalTableMetrics(self._local.cache))
+        self._batcher = Batcher(self._local.lookup, combine_admitted)
 
     async def run(self) -> None:
+        log.info("row kernels: %s", native.IMPLEMENTATION)
         try:
             await self.server.run()
         finally:
+            self._local.close()
             await self.cluster.close()
 
     def model(self, name: str | None = None, version: int | None = None) -> Model:
@@ -113,12 +125,8 @@ class Router:
         return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [], {})
 
     async def _handle(self, call: Incoming) -> ReplyBody:
-        if call.method in (stream_pb2.METHOD_LOOKUP, _UNARY_LOOKUP):
-            context = call.context
-            context.request_ids = tuple(context.request_ids) or (new_request_id(),)
-            decode = partial(decode_request, call.request, self.limits)
-            pooled = await self.lookup(decode, len(call.request), context, call.reservation)
-            return encode_response(pooled, inline_sequences=call.method == _UNARY_LOOKUP)
+        if call.method == stream_pb2.METHOD_LOOKUP:
+            return await self._answer_lookup(call)
         if call.method == stream_pb2.METHOD_GET_MODEL:
             wanted = parse(embeddings_pb2.GetModelRequest, call.request)
             version = wanted.version if wanted.HasField("version") else None
@@ -129,7 +137,36 @@ class Router:
             )
         if call.method == stream_pb2.METHOD_GET_CLUSTER:
             return ReplyBody(self.describe().SerializeToString())
+        if call.method == stream_pb2.METHOD_CONTENTS:
+            return ReplyBody(self._contents(parse(GetContentsRequest, call.request)))
+        if call.method == stream_pb2.METHOD_ROWS:
+            call.reservation.take(self.server.admission, len(call.request) + MAX_ROW_BYTES)
+            response, data = await self._rows.rows(parse(RowsRequest, call.request), call.context)
+            return ReplyBody(response, [data])
         raise InvalidRequest(f"a router has no method {call.method}")
+
+    async def _answer_lookup(self, call: Incoming) -> ReplyBody:
+        context, reply = call.context, LookupReply(call.call_id)
+        context.request_ids = tuple(context.request_ids) or (new_request_id(),)
+        context.allocate_answer = reply.allocate
+
+        def decode() -> Request:
+            request = decode_request(call.request, self.limits)
+            reply.is_variable = request.is_variable
+            return request
+
+        return reply.encode(await self.lookup(decode, len(call.request), context, call.reservation))
+
+    def _contents(self, wanted: GetContentsRequest) -> bytes:
+        version = self._rows.find(wanted.version if wanted.HasField("version") else None)
+        is_known = wanted.description_id and wanted.description_id == version.description_id
+        return Contents(
+            content_ids=version.content_ids,
+            version=version.model.version,
+            version_uid=version.model.version_uid,
+            description_id=version.description_id,
+            model=None if is_known else encode_model(version.model),
+        ).SerializeToString()
 
     def _cluster_changed(self) -> None:
         if self.cluster.model.current is not None:

@@ -4,6 +4,7 @@ A lookup passes through these files in order:
 
 1. `route`: from the request's keys alone, decide which kernel calls to make on which shards.
    It is built with `selection` and `output_group`, and reused by requests with the same keys.
+   `shortcuts` make variants of it that move fewer bytes.
 2. `prepare`: check the ids and weights, and turn raw ids into rows with `rewrite`.
 3. `split`: give each kernel call its `bags`. The fan-out sends them to the shards.
 4. `merge`: put the shards' replies together into the answer.

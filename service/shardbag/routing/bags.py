@@ -26,6 +26,8 @@ class Bags(NamedTuple):
     """Leave empty bags out of the reply, and list the rest by sample. The pieces share a dim."""
     is_raw: bool = False
     """The ids are int64 and not yet rows: the shard maps them, as it does for ZCH tables."""
+    stored: bool = False
+    """As `sparse`, but no bag has more than one id, and the reply has that id's stored row."""
 
     @property
     def batch_size(self) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shardbag.base.errors import InvalidRequest
+from shardbag import native
+from shardbag.request.assemble import check_fits_fp16, refuse_overflow
 from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput
-from shardbag.routing.output_group import KernelCall, OutputGroup
+from shardbag.routing.output_group import OutputGroup
 from shardbag.routing.prepare import Prepared
 from shardbag.routing.route import Route
 from shardbag.routing.split import Work
@@ -19,115 +20,101 @@ ReplyBlock = tuple[Work, Floats]
 def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
     """The rows, columns and dtype of the block with which a shard answers this work."""
     call, bags = work
-    if call.row_wise_dim is not None:
-        return int(np.count_nonzero(bags.lengths)), call.row_wise_dim, np.dtype("<f4")
-    return bags.batch_size, call.width, np.dtype("<f2" if call.half else "<f4")
+    if call.sparse_dim is not None:
+        return int(np.count_nonzero(bags.lengths)), call.sparse_dim, call.dtype
+    return bags.batch_size, call.width, call.dtype
 
 
 def merge(
     route: Route, request: Prepared, blocks: Sequence[ReplyBlock], version: int, missing: list[str]
 ) -> Pooled:
-    """Fill one matrix for each output group. The outputs named in `missing` are all zeros."""
+    """Make one matrix for each output group. The outputs named in `missing` are all zeros."""
     by_group: list[list[ReplyBlock]] = [[] for _ in route.groups]
     for block in blocks:
         by_group[block[0].kernel_call.group].append(block)
-    filled = [_fill(*each, request, missing) for each in zip(route.groups, by_group, strict=True)]
+    filled = [_matrix(*each, request, missing) for each in zip(route.groups, by_group, strict=True)]
 
-    pooled = Pooled(route.keys[:], route.dims[:], filled[0], version, missing, {})
-    num_pooled = len(filled) - len(route.sequences)
+    if route.has_groups:
+        values = np.empty((request.batch_size, 0), np.float16 if route.half else np.float32)
+        groups = [
+            Group(positions, group.features, matrix, group.stored)
+            for positions, group, matrix in zip(route.positions, route.groups, filled, strict=False)
+        ]
+    else:
+        values, groups = filled[0], None
+    pooled = Pooled(route.keys[:], route.dims[:], values, version, missing, {}, groups)
+    pooled._stored = route.stored_sequences or None
     for i, (lengths, inverse) in enumerate(request.sequences):
-        rows = filled[num_pooled + i]
+        rows = filled[len(route.positions) + i]
         rows = rows if inverse is None else rows.take(inverse, axis=0)
         pooled.sequences[route.sequences[i].name] = SequenceOutput(rows, lengths)
-    if route.is_variable:
-        position = {name: i for i, name in enumerate(route.keys)}
-        pooled._groups = []
-        for group, values in zip(route.groups[:num_pooled], filled, strict=False):
-            positions = [position[output.name] for output in group.outputs]
-            pooled._groups.append(Group(positions, [o.feature for o in group.outputs], values))
     return pooled
 
 
-def _fill(
+def _matrix(
     group: OutputGroup, blocks: list[ReplyBlock], request: Prepared, missing: list[str]
 ) -> Floats:
-    """One group's matrix.
-
-    Sums from whole tables are copied into place. Those from row-wise tables are added up, in shard
-    order so that rounding is repeatable. Only then is each MEAN divided, and fp32 narrowed.
-    """
+    """One group's matrix, which is a shard's block itself if that needs nothing done to it."""
     size = request.parts[group.outputs[0].part].batch_size if group.outputs else request.batch_size
-    placed = sum(
-        [work.kernel_call.width for work, _ in blocks if work.kernel_call.row_wise_dim is None]
-    )
+    if len(blocks) == 1 and not missing and _is_finished(group, blocks[0][1], size):
+        values = blocks[0][1].reshape(size, group.width)
+        _divide_means(group, values, request)
+    else:
+        values = _fill(group, blocks, size, request, missing)
+    if group.half and group.outputs and group.outputs[0].table.pooling == "none":
+        if not native.are_finite(values):
+            refuse_overflow(group.names[0], None)
+    elif group.half:
+        check_fits_fp16(values, group.names, group.dims)
+    return values
+
+
+def _is_finished(group: OutputGroup, block: Floats, size: int) -> bool:
+    """A call lists its outputs in the group's order, so a block with all of them is in place."""
+    is_whole = block.size == size * group.width and not group.sums_width
+    return is_whole and (block.flags.writeable or not group.means)
+
+
+def _fill(
+    group: OutputGroup, blocks: list[ReplyBlock], size: int, request: Prepared, missing: list[str]
+) -> Floats:
+    """Sums from whole tables are copied into place. Those from row-wise tables are added up, in
+    shard order so that rounding is repeatable. Only then is each MEAN divided, and fp32 narrowed.
+    """
+    placed = sum([block.size for work, block in blocks if group.stored or not work.bags.sparse])
     # A call with no ids was not made, so its columns need zeros, as do those that are added to.
-    allocate = np.empty if placed == group.width else np.zeros
-    values: Floats = allocate((size, group.width), np.float16 if group.half else np.float32)
+    allocate = np.empty if placed == size * group.width else np.zeros
+    values: Floats = allocate((size, group.width), group.dtype)
     sums = allocate((size, group.sums_width), np.float32) if group.sums_width else values
 
     added: set[str] = set()
     for work, block in blocks:
         call = work.kernel_call
-        if call.row_wise_dim is None:
-            _copy_whole_sums(sums if call.narrows_later else values, call, block)
+        if call.sparse_dim is None:
+            target = sums if call.narrows_later else values
+            native.place(block.view(np.uint8), "fp16" if call.half else "fp32", call.spans, target)
         else:
-            _add_partial_sums(sums, work, block, is_first=added.isdisjoint(call.outputs))
+            adds = not (call.stored or added.isdisjoint(call.outputs))  # One id is in one piece.
+            native.scatter(block, work.bags.lengths, call.columns, sums, adds)
             added.update(call.outputs)
 
-    for output, columns in group.means:
-        lengths = request.parts[output.part]._lengths_of(output.key)
-        sums[:, columns] /= np.maximum(lengths, 1).astype(np.float32)[:, None]
+    _divide_means(group, sums, request)
     for copy in group.narrowing_copies:
         with np.errstate(over="ignore"):
             values[:, copy.target] = sums[:, copy.source]
-    for output, start in zip(group.outputs, group.columns, strict=True) if missing else ():
-        if output.name in missing:
-            values[:, start : start + output.table.embedding_dim] = 0
-    if group.half and values.size:
-        _refuse_overflow(group, values)
+    for at, name in enumerate(group.names) if missing else ():
+        if name in missing:
+            values[:, group.columns[at] :][:, : group.dims[at]] = 0
     return values
+
+
+def _divide_means(group: OutputGroup, sums: Floats, request: Prepared) -> None:
+    for output, columns in group.means:
+        lengths = request.parts[output.part]._lengths_of(output.key)
+        sums[:, columns] /= np.maximum(lengths, 1).astype(np.float32)[:, None]
 
 
 def outputs_touched(work: Work) -> list[str]:
     """The outputs to which this work adds at least one row."""
     has_ids = work.bags.lengths.reshape(len(work.bags.pieces), -1).any(axis=1)
     return [work.kernel_call.outputs[position] for position in np.flatnonzero(has_ids)]
-
-
-def _copy_whole_sums(target: Floats, call: KernelCall, block: Floats) -> None:
-    """Copy the sums of whole tables to their columns."""
-    if (dim := call.scatter_dim) is None:
-        for copy in call.copies:
-            target[:, copy.target] = block[:, copy.source]
-        return
-    # Item [i, j] of this view is the `dim` values from column j of row i, as one opaque item.
-    vector, shape = f"V{dim * block.itemsize}", (len(target), target.shape[1] - dim + 1)
-    np.ndarray(shape, vector, target, strides=target.strides)[:, call.columns] = block.view(vector)
-
-
-def _add_partial_sums(sums: Floats, work: Work, block: Floats, is_first: bool) -> None:
-    """Add the sums from row-wise pieces. The block has a row for each bag that has an id."""
-    samples, pieces = work.bags.lengths.reshape(len(work.bags.pieces), -1).T.nonzero()
-    starts = samples * sums.shape[1] + work.kernel_call.columns.take(pieces)
-    # Row i of this view is the `dim` floats from flat position i, so any mix of dims is indexable.
-    dim = block.shape[1]
-    windows = np.ndarray((sums.size - dim + 1, dim), np.float32, sums, strides=(4, 4))
-    if is_first:
-        windows[starts] = block
-    else:
-        with np.errstate(over="ignore", invalid="ignore"):
-            windows[starts] += block
-
-
-def _refuse_overflow(group: OutputGroup, values: Floats) -> None:
-    # As integers, infinities and NaNs are the largest values of each sign. That is far quicker
-    # to find than with isfinite, which NumPy does not vectorize for fp16.
-    if values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00:
-        return
-    sample, column = np.argwhere(~np.isfinite(values))[0]
-    output = group.outputs[int(np.searchsorted(group.columns, column, "right")) - 1]
-    where = "" if output.table.pooling == "none" else f" (sample {sample})"
-    raise InvalidRequest(
-        f"output {output.name!r}{where} does not fit in fp16, whose largest value is 65504; "
-        "ask for fp32"
-    )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardbag import native
 from shardbag.model.plan import Piece, Plan
 from shardbag.routing.selection import SelectedOutput
 
@@ -29,7 +30,8 @@ class _Shared(NamedTuple):
     weighted: bool
     is_raw: bool
     narrows_later: bool
-    row_wise_dim: int | None
+    is_row_wise: bool
+    sparse_dim: int | None
 
 
 class _PieceLookup(NamedTuple):
@@ -41,40 +43,50 @@ class _PieceLookup(NamedTuple):
     """Of the piece among its shard's, which is how a request names it."""
     column: int
     """Where its sums start in the group's matrix."""
+    width: int
 
 
 class KernelCall:
     """Lookups that one shard does at once: some keys of one part, each in one piece.
 
     It tells `split` which ids to send, and `merge` where the reply goes, and holds no ids itself.
-    `outputs`, `pieces`, `keys`, `first_rows`, `num_rows` and `columns` have an entry for each
-    lookup, in the order of the reply.
+    `outputs`, `pieces`, `picks` and `columns` have an entry for each lookup, in the reply's order.
     """
 
     def __init__(
-        self, group: int, shared: _Shared, lookups: list[_PieceLookup], half: bool
+        self, group: int, shared: _Shared, lookups: list[_PieceLookup], half: bool, stored: bool
     ) -> None:
         self.group, self.shard, self.part = group, shared.shard, shared.part
         self.weighted, self.is_raw = shared.weighted, shared.is_raw
         self.narrows_later = shared.narrows_later
         """The answer is fp16, but this reply is fp32, since it has yet to be added or divided."""
         self.half = half and not shared.narrows_later
-        self.row_wise_dim = shared.row_wise_dim
-        """If the pieces are of row-wise tables, the dim that they share. None for whole tables."""
+        self.stored, self.is_row_wise = stored, shared.is_row_wise
+        self.sparse_dim = shared.sparse_dim
+        """If the reply has a row for each bag with an id, and not for each sample: its width."""
+        self.dtype = np.dtype("u1" if stored else "<f2" if self.half else "<f4")
         self.outputs = [lookup.output.name for lookup in lookups]
         self.pieces = tuple(lookup.position for lookup in lookups)
-        self.keys = np.array([lookup.output.key for lookup in lookups])
-        self.key_runs = [run.target for run in _join_spans((key, 1) for key in self.keys.tolist())]
-        """`keys` as runs of neighbours. The ids of a run are one slice of the part."""
-        self.first_rows = np.array([lookup.piece.start for lookup in lookups])
-        self.num_rows = np.array([lookup.piece.rows for lookup in lookups], np.uint32)
+        self.picks = np.array([_pick(lookup, shared.is_row_wise) for lookup in lookups])
+        """For `native.take_bags`."""
+        self.key_runs = [
+            run.target for run in _join_spans((each.output.key, 1) for each in lookups)
+        ]
+        """The keys, as runs of neighbours. The ids of a run are one slice of the part."""
         self.columns = np.array([lookup.column for lookup in lookups])
-        dims = [lookup.output.table.embedding_dim for lookup in lookups]
+        dims = [lookup.width for lookup in lookups]
         self.width = sum(dims)
-        self.copies = _join_spans(zip(self.columns.tolist(), dims, strict=True))
-        """From the reply's columns to the group's."""
-        self.scatter_dim = dims[0] if len(self.copies) > 2 and len(set(dims)) == 1 else None
-        """The dim of every lookup, if one indexed assignment can replace many `copies`."""
+        size, copies = (
+            self.dtype.itemsize,
+            _join_spans(zip(self.columns.tolist(), dims, strict=True)),
+        )
+        self.spans = np.array(
+            [
+                (c.source.start * size, c.source.stop - c.source.start, c.target.start)
+                for c in copies
+            ]
+        )
+        """For `native.place`: from the reply's columns to the group's."""
 
 
 class OutputGroup:
@@ -83,6 +95,8 @@ class OutputGroup:
     Output `i` starts at column `columns[i]`. An fp16 value is rounded only once, so the outputs
     that `merge` must add up or divide are first kept in an fp32 matrix, `sums_width` wide, from
     which `narrowing_copies` moves them. In an fp32 group that width is 0.
+
+    If the group is `stored`, its matrix has bytes, and each output is as wide as a stored row.
     """
 
     def __init__(
@@ -92,15 +106,21 @@ class OutputGroup:
         plan: Plan,
         pieces: Mapping[str, list[Piece]],
         half: bool,
+        stored: bool,
     ) -> None:
-        self.outputs, self.half = outputs, half
-        dims = [output.table.embedding_dim for output in outputs]
+        self.outputs, self.half = outputs, half and not stored
+        self.names = [output.name for output in outputs]
+        self.features = [output.feature for output in outputs]
+        self.stored = outputs[0].table.dtype if stored else None
+        self.dtype = np.dtype("u1" if stored else "<f2" if half else "<f4")
+        tables = [output.table for output in outputs]
+        self.dims = dims = [table.row_bytes if stored else table.embedding_dim for table in tables]
         *self.columns, self.width = accumulate(dims, initial=0)
 
         is_row_wise = [output.table_plan.sharding == "row_wise" for output in outputs]
-        is_mean = [output.table.pooling == "mean" for output in outputs]
+        is_mean = [table.pooling == "mean" and not stored for table in tables]
         narrows_later = [
-            half and (cut or mean) for cut, mean in zip(is_row_wise, is_mean, strict=True)
+            self.half and (cut or mean) for cut, mean in zip(is_row_wise, is_mean, strict=True)
         ]
         sum_dims = [dim * late for dim, late in zip(dims, narrows_later, strict=True)]
         *sum_columns, self.sums_width = accumulate(sum_dims, initial=0)
@@ -122,12 +142,24 @@ class OutputGroup:
                     output.table.is_weighted or bool(output.position_weights),
                     output.table.id_policy.mapped_by == "shard",
                     narrows_later[i],
-                    dims[i] if is_row_wise[i] else None,
+                    is_row_wise[i],
+                    dims[i] if is_row_wise[i] or stored else None,
                 )
-                calls[shared].append(_PieceLookup(output, piece, plan.positions[piece], column))
+                position = plan.positions[piece]
+                calls[shared].append(_PieceLookup(output, piece, position, column, dims[i]))
                 seen[piece.shard] += 1
         in_order = sorted(calls, key=lambda key: (key.shard, key.nth_piece))
-        self.kernel_calls = [KernelCall(index, key, calls[key], half) for key in in_order]
+        self.kernel_calls = [
+            KernelCall(index, key, calls[key], self.half, stored) for key in in_order
+        ]
+
+
+def _pick(lookup: _PieceLookup, is_row_wise: bool) -> tuple[int, int, int]:
+    return (
+        lookup.output.key,
+        lookup.piece.start,
+        lookup.piece.rows if is_row_wise else native.ALL_ROWS,
+    )
 
 
 def _join_spans(spans: Iterable[tuple[int, int]]) -> list[ColumnCopy]:

@@ -4,6 +4,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from shardbag import native
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers, first_outside
 from shardbag.request.batch import JaggedBatch
@@ -33,8 +34,8 @@ class Prepared(NamedTuple):
 
     batch_size: int
     parts: list[JaggedBatch]
-    bounds: list[list[int]]
-    """For each part: where each key's ids start, and where the last end."""
+    offsets: list[Integers]
+    """For each part: where each bag's ids start, and where the last end."""
     sequences: list[SequenceLayout]
     skipped: list[tuple[SelectedOutput, int]]
     """How many ids were dropped, for each output whose table drops ids."""
@@ -42,21 +43,21 @@ class Prepared(NamedTuple):
 
 def prepare(route: Route, request: Request) -> Prepared:
     """Refuse bad ids and weights, apply the rewrites, and give each id of a sequence a bag."""
-    bounds = [_validate(route, part, batch) for part, batch in enumerate(request.parts)]
-    prepared = Prepared(request.batch_size, request.parts[:], bounds, [], [])
+    offsets = [_validate(route, part, batch) for part, batch in enumerate(request.parts)]
+    prepared = Prepared(request.batch_size, request.parts[:], offsets, [], [])
     for rewrite in route.rewrites:
         batch, skipped = rewrite.apply(request.parts[rewrite.part])
         prepared.parts.append(batch)
-        bounds.append(batch._key_bounds().tolist())
+        offsets.append(batch.offsets)
         if rewrite.policy.drops_ids:
             prepared.skipped.extend(zip(rewrite.outputs, skipped.tolist(), strict=True))
     for output in route.sequences:
         source, key = prepared.parts[output.part], output.key
-        ids = source.values[bounds[output.part][key] : bounds[output.part][key + 1]]
-        ids, inverse = _distinct(ids, output.table.embedding_dim)
+        start, stop = offsets[output.part][[key * source.batch_size, (key + 1) * source.batch_size]]
+        ids, inverse = _distinct(source.values[start:stop], output.table.embedding_dim)
         ones = np.ones(len(ids), np.int32)
         prepared.parts.append(JaggedBatch._unchecked((output.feature,), ids, ones, None, len(ids)))
-        bounds.append([0, len(ids)])
+        offsets.append(np.arange(len(ids) + 1))
         prepared.sequences.append(SequenceLayout(source._lengths_of(key).astype(np.int32), inverse))
     return prepared
 
@@ -70,12 +71,21 @@ def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:
     return ids, None
 
 
-def _validate(route: Route, part: int, batch: JaggedBatch) -> list[int]:
-    """Check one part, and return its entry of `Prepared.bounds`."""
-    batch._check()  # The arrays are the caller's, who may have reused them.
-    bounds = batch._key_bounds()
-    if (position := first_outside(batch.values, bounds, route.row_limits[part])) is not None:
-        _refuse_id(route, part, batch, position)
+def _validate(route: Route, part: int, batch: JaggedBatch) -> Integers:
+    """Check one part, and return its offsets. The caller may have reused its arrays."""
+    offsets = np.empty(len(batch.lengths) + 1, np.int32)
+    has_weights = batch.weights is None or len(batch.weights) == len(batch.values)
+    has_lengths = len(batch.lengths) == len(batch.keys) * batch.batch_size
+    limits = route.row_limits[part]
+    if not (
+        has_weights
+        and has_lengths
+        and native.check_bags(batch.values, batch.lengths, limits, offsets)
+    ):
+        batch._check()
+        if (position := first_outside(batch.values, batch._key_bounds(), limits)) is not None:
+            _refuse_id(route, part, batch, position)
+        raise InvalidRequest("the request was changed during its lookup")
     if batch.weights is not None and not np.isfinite(batch.weights).all():
         position = int(np.argmin(np.isfinite(batch.weights)))
         key, sample = _locate(batch, position)
@@ -83,8 +93,7 @@ def _validate(route: Route, part: int, batch: JaggedBatch) -> list[int]:
             f"feature {batch.keys[key]!r}: weight {batch.weights[position]} (sample {sample}) "
             "is not a finite 32-bit float"
         )
-    as_list: list[int] = bounds.tolist()
-    return as_list
+    return offsets
 
 
 def _refuse_id(route: Route, part: int, batch: JaggedBatch, position: int) -> NoReturn:

@@ -1,6 +1,8 @@
 """For requests with the same keys and options: what goes to which shard, and where replies land."""
 
 from collections import defaultdict
+from collections.abc import Hashable
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from shardbag.request.request import Request, Signature
 from shardbag.routing.output_group import OutputGroup
 from shardbag.routing.rewrite import plan_rewrites
 from shardbag.routing.selection import SelectedOutput, select_outputs
+from shardbag.routing.shortcuts import NO_SHORTCUTS, Shortcuts, is_smaller_stored
+
+_CACHED_VARIANTS = 8
 
 
 class Route:
@@ -25,30 +30,63 @@ class Route:
     """
 
     def __init__(
-        self, schema: Schema, plan: Plan, signature: Signature, live: frozenset[int], turn: int = 0
+        self,
+        schema: Schema,
+        plan: Plan,
+        signature: Signature,
+        live: frozenset[int],
+        turn: int = 0,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
     ) -> None:
+        self._make_variant = partial(Route, schema, plan, signature, live, turn)
+        self._variants: dict[Shortcuts, Route] = {}
         self.outputs = outputs = select_outputs(schema, plan, signature)
         pooled = [output for output in outputs if output.table.pooling != "none"]
         self.keys = [output.name for output in pooled]
         self.dims = [output.table.embedding_dim for output in pooled]
-        half = signature.options.dtype == "fp16"
-        self.is_variable = signature.groups is not None
+        self.half = half = signature.options.dtype == "fp16"
         self.value_bytes = 2 if half else 4
-        self.pieces = pieces = _choose_pieces(outputs, live, turn)
-        self.takes_turns = all(out.table_plan.sharding == "data_parallel" for out in outputs)
+        self.has_groups = signature.groups is not None or shortcuts != NO_SHORTCUTS
+        """Whether the answer's pooled outputs are in `Pooled._groups`."""
         self.row_limits = _row_limits(outputs, signature)
-        self.rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
+        self._may_be_stored = _keys_that_may_be_stored(pooled, signature, half)
 
-        # Pooled outputs of one batch size share a group. Only a variable batch has several.
-        group_of_part = signature.groups or (0,) * len(signature.keys)
-        members: list[list[SelectedOutput]] = [[] for _ in range(max(group_of_part, default=0) + 1)]
+        remote = {out.name: out for out in outputs if out.table.name not in shortcuts.local_tables}
+        self.pieces = pieces = _choose_pieces(list(remote.values()), live, turn)
+        self.takes_turns = all(o.table_plan.sharding == "data_parallel" for o in remote.values())
+        # A local output is still rewritten if that counts skipped ids or may refuse a bag.
+        needed = [
+            output
+            for output in outputs
+            if output.name in remote or output.table.id_policy.drops_ids or output.position_weights
+        ]
+        self.rewrites, rewritten = plan_rewrites(needed, first_part=len(signature.keys))
+
+        grouped: dict[Hashable, list[SelectedOutput]] = defaultdict(list)
+        # Pooled outputs of one batch size share a group, unless a shortcut parts them.
+        size_of_part = signature.groups or (0,) * len(signature.keys)
+        if shortcuts == NO_SHORTCUTS:
+            grouped |= {(size, None, None): [] for size in size_of_part or (0,)}
+        stored = {o.name: form for o in remote.values() if (form := shortcuts.stored_form(o, half))}
         for output in pooled:
-            members[group_of_part[output.part]].append(rewritten[output.name])
+            if output.name in remote:
+                placed, form = rewritten[output.name], stored.get(output.name)
+                block = shortcuts.block_of(placed, pieces[output.name], half and form is None)
+                grouped[size_of_part[output.part], form, block].append(placed)
+        members = list(grouped.values())
+        position = {name: at for at, name in enumerate(self.keys)}
+        self.positions = [[position[output.name] for output in each] for each in members]
+        """For each group of pooled outputs: their positions in `keys`."""
+
         # A sequence has a row for each id, so it is a group by itself.
-        self.sequences = [rewritten[out.name] for out in outputs if out.table.pooling == "none"]
+        self.sequences = [rewritten[o.name] for o in remote.values() if o.table.pooling == "none"]
+        self.stored_sequences = {o.name: stored[o.name] for o in self.sequences if o.name in stored}
         for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
             members.append([output._replace(part=part, key=0)])
-        self.groups = [OutputGroup(n, each, plan, pieces, half) for n, each in enumerate(members)]
+        self.groups = [
+            OutputGroup(index, each, plan, pieces, half, bool(each) and each[0].name in stored)
+            for index, each in enumerate(members)
+        ]
         calls = [call for group in self.groups for call in group.kernel_calls]
         self.kernel_calls = sorted(calls, key=lambda call: call.shard)
 
@@ -59,12 +97,41 @@ class Route:
             if output.table.pooling == "none"
         ]
 
+    def variant(self, shortcuts: Shortcuts) -> "Route":
+        """This route with shortcuts. The last few are kept."""
+        route = self._variants.pop(shortcuts, None) or self._make_variant(shortcuts)
+        self._variants[shortcuts] = route
+        if len(self._variants) > _CACHED_VARIANTS:
+            del self._variants[next(iter(self._variants))]
+        return route
+
+    def one_id_keys(self, request: Request) -> tuple[bytes, ...]:
+        """For `Shortcuts`. Keys that would gain nothing are not flagged, so variants are few."""
+        found = []
+        for part, flags in zip(request.parts, self._may_be_stored, strict=True):
+            if flags is None:
+                found.append(bytes(len(part.keys)))
+            else:
+                longest = part.lengths.reshape(len(flags), -1).max(axis=1, initial=0)
+                found.append((flags & (longest <= 1)).tobytes())
+        return tuple(found)
+
     def reply_bytes(self, request: Request) -> int:
         """The bytes of the answer's values. A variable batch counts as if it were expanded."""
         total = request.largest_batch * self._sample_bytes
         for part, key, row_bytes in self._row_bytes:
             total += int(request.parts[part]._lengths_of(key).sum()) * row_bytes
         return total
+
+
+def _keys_that_may_be_stored(
+    pooled: list[SelectedOutput], signature: Signature, half: bool
+) -> list[np.ndarray | None]:
+    """For each part: a flag for each key, or None if no key has it."""
+    flags = [np.zeros(len(keys), np.bool_) for keys in signature.keys]
+    for output in pooled:
+        flags[output.part][output.key] |= is_smaller_stored(output, half)
+    return [each if each.any() else None for each in flags]
 
 
 def _row_limits(outputs: list[SelectedOutput], signature: Signature) -> list[np.ndarray]:

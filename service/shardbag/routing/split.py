@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardbag.base.jagged import Integers, as_unsigned, offsets_of
+from shardbag import native
+from shardbag.base.jagged import Integers
 from shardbag.request.batch import JaggedBatch
 from shardbag.routing.bags import Bags
 from shardbag.routing.output_group import KernelCall
@@ -25,42 +25,23 @@ def split(route: Route, request: Prepared) -> list[Work]:
     work = []
     for call in route.kernel_calls:
         if len((batch := request.parts[call.part]).values):
-            bags = _bags_for(call, batch, request.bounds[call.part])
+            bags = _bags_for(call, batch, request.offsets[call.part])
             if len(bags.ids):
                 work.append(Work(call, bags))
     return work
 
 
-def _bags_for(call: KernelCall, batch: JaggedBatch, bounds: list[int]) -> Bags:
-    spans = [slice(bounds[keys.start], bounds[keys.stop]) for keys in call.key_runs]
-    lengths = batch.lengths.reshape(-1, batch.batch_size).take(call.keys, axis=0).ravel()
-    id_runs, weights = [batch.values[span] for span in spans], None
-    if call.weighted and batch.weights is not None:
-        weights = np.concatenate([batch.weights[span] for span in spans])
-    if call.row_wise_dim is not None:
-        return _keep_own_rows(call, lengths, np.concatenate(id_runs), weights)
-    ids: Integers = np.concatenate(id_runs, dtype="i8" if call.is_raw else "i4")
-    lengths32 = lengths.astype(np.int32, copy=False)
-    return Bags(call.pieces, lengths32, ids, weights, call.half, False, call.is_raw)
-
-
-def _keep_own_rows(
-    call: KernelCall, lengths: Integers, ids: Integers, weights: NDArray[np.float32] | None
-) -> Bags:
-    """Keep the ids in each piece's row range, counted from the start of the piece.
-
-    For rows 4 to 7, the bags [[1, 5], [6], [2]] become [[1], [2], []].
-    """
-    offsets = offsets_of(lengths)
-    bounds = offsets[:: len(lengths) // len(call.pieces)]
-    counts = bounds[1:] - bounds[:-1]
-    rows = ids - call.first_rows.repeat(counts)
-    (kept,) = (as_unsigned(rows) < call.num_rows.repeat(counts)).nonzero()
-    ends = kept.searchsorted(offsets)  # The offsets of the bags among the kept ids.
-    return Bags(
-        call.pieces,
-        (ends[1:] - ends[:-1]).astype(np.int32),
-        rows.take(kept).astype(np.int32),
-        None if weights is None else weights.take(kept),
-        sparse=True,
+def _bags_for(call: KernelCall, batch: JaggedBatch, offsets: Integers) -> Bags:
+    """A whole table gets all of its key's ids, and a row-wise piece those in its range."""
+    size, start_of = batch.batch_size, offsets.item
+    room = sum([start_of(keys.stop * size) - start_of(keys.start * size) for keys in call.key_runs])
+    ids: Integers = np.empty(room, "i8" if call.is_raw else "i4")
+    lengths = np.empty(len(call.pieces) * size, np.int32)
+    weights = np.empty(room, np.float32) if call.weighted and batch.weights is not None else None
+    kept = native.take_bags(
+        batch.values, offsets, batch.weights, call.picks, (ids, lengths, weights)
     )
+    if kept < room:
+        ids, weights = ids[:kept], None if weights is None else weights[:kept]
+    sparse = call.is_row_wise and not call.stored
+    return Bags(call.pieces, lengths, ids, weights, call.half, sparse, call.is_raw, call.stored)

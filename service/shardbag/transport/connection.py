@@ -13,12 +13,12 @@ from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unauthenticated, Unavailable
 from shardbag.transport.addresses import Address
 from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM
-from shardbag.transport.frames import decode_reply_frame
+from shardbag.transport.frames import decode_reply_frame, field, field_head
 from shardbag.transport.security import Security
 from shardbag.transport.status import error_from
 from shardbag.transport.streams.builtin import BuiltinStream, allocate
 from shardbag.transport.streams.interface import Reader, Stream
-from shardbag.v1.stream_pb2 import CallFrame, Method, Reply
+from shardbag.v1.stream_pb2 import Call, CallFrame, Method, Reply
 
 MAX_CALLS_PER_FRAME = 1024
 _FRAME_BYTES = 2**20
@@ -81,6 +81,8 @@ class Connection:
         """The server's bounds on one call's size and on `load`. Both are 0 until its hello."""
         self.limit_flag = "--max-queued-bytes" if path == SHARD_STREAM else "--max-request-bytes"
         """The server's flag that sets `max_request_bytes`, for error messages."""
+        self.serves_rows = False
+        """Whether the server can send stored rows. Its hello says so."""
         self.is_stalled = False
         self.ended: Error | None = None
         """Why it takes no new calls: it is draining or closed."""
@@ -184,26 +186,28 @@ class Connection:
         self._flush_soon()
 
     def _next_frame(self) -> bytes:
-        frame, now, size = CallFrame(), time.monotonic(), 0
+        chunks: list[bytes | memoryview] = []
+        now, size = time.monotonic(), 0
         sent: list[int] = []
-        for call_id, call in self._unsent.items():
-            size += len(call.request)
+        for call_id, (method, request, context) in self._unsent.items():
+            size += len(request)
             if sent and (size > _FRAME_BYTES or len(sent) == MAX_CALLS_PER_FRAME):
                 break
             sent.append(call_id)
-            frame.calls.add(
-                id=call_id,
-                method=call.method,
-                request=call.request,
-                timeout_us=max(1, int((call.context.deadline - now) * 1e6)),
-                request_ids=call.context.request_ids,
+            timeout_us = max(1, int((context.deadline - now) * 1e6))
+            call = Call(
+                id=call_id, method=method, timeout_us=timeout_us, request_ids=context.request_ids
             )
+            head = call.SerializeToString() + field_head(Call.REQUEST_FIELD_NUMBER, len(request))
+            chunks += field(CallFrame.CALLS_FIELD_NUMBER, (head, request))
         for call_id in sent:
             del self._unsent[call_id]
         if self._cancelled or self._wants_ping:
-            frame.cancel.extend(self._cancelled)
-            frame.ping, self._wants_ping, self._cancelled = self._wants_ping, False, []
-        return frame.SerializeToString()
+            chunks.append(
+                CallFrame(cancel=self._cancelled, ping=self._wants_ping).SerializeToString()
+            )
+            self._wants_ping, self._cancelled = False, []
+        return b"".join(chunks)
 
     def message_received(self, message: memoryview) -> None:
         self._silent_ticks, self.is_stalled = 0, False
@@ -213,6 +217,7 @@ class Connection:
             raise ValueError(error) from None
         if not self.max_request_bytes:
             self.max_request_bytes = frame.hello.max_request_bytes
+            self.serves_rows = frame.hello.serves_rows
             # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight of its
             # own bound. With room for as many again, its own refusal comes first.
             self.max_load = 2 * int(self._stream.headers.get(MAX_QUEUED_HEADER) or 2**30)

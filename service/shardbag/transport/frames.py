@@ -42,16 +42,33 @@ def array_from(data: bytes, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
 
 
 def with_field(number: int, chunks: Sequence[bytes | memoryview], rest: bytes) -> bytes:
-    """A message whose bytes field `number` (below 16) is `chunks`, and which goes on as `rest`."""
-    size = sum(map(len, chunks))
+    """A message whose bytes field `number` is `chunks`, and which goes on as `rest`."""
+    return b"".join([*field(number, chunks), rest])
+
+
+def field(number: int, chunks: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """A field of bytes, or of a message, as chunks that are still to be joined."""
+    return [field_head(number, sum(map(len, chunks))), *chunks]
+
+
+def array_field(number: int, array: NDArray[Any]) -> tuple[bytes, memoryview]:
+    return field_head(number, array.nbytes), raw_bytes(array)
+
+
+def field_head(number: int, size: int) -> bytes:
+    """What comes before `size` bytes of a field whose number is below 16."""
     # A varint may be longer than it needs to be. A fixed length gives the data a fixed place.
-    length = [
-        size & 127 | 128,
-        size >> 7 & 127 | 128,
-        size >> 14 & 127 | 128,
-        size >> 21 & 127 | 128,
-    ]
-    return b"".join([bytes([number << 3 | _LENGTH_DELIMITED, *length, size >> 28]), *chunks, rest])
+    tag, low = number << 3 | _LENGTH_DELIMITED, size & 127 | 128
+    return bytes(
+        (
+            tag,
+            low,
+            size >> 7 & 127 | 128,
+            size >> 14 & 127 | 128,
+            size >> 21 & 127 | 128,
+            size >> 28,
+        )
+    )
 
 
 def decode_reply_frame(data: memoryview) -> tuple[ReplyFrame, memoryview]:

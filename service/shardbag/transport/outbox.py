@@ -4,14 +4,18 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardbag import native
 from shardbag.transport.admission import Reservation
-from shardbag.transport.frames import PAYLOAD_PADDING, with_field
+from shardbag.transport.frames import PAYLOAD_PADDING, field_head, with_field
 from shardbag.transport.status import message_of, status_of
+from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.v1.stream_pb2 import ReplyFrame
 
 FRAME_BYTES = 4 * 2**20
 # Joining parts costs the caller a copy, so a reply up to this size goes whole.
 _WHOLE_BYTES = 2 * FRAME_BYTES
+# Smaller replies gain more from sharing a frame than they lose by being copied into it.
+_OWN_FRAME_BYTES = 2**19
 
 
 class ReplyBody(NamedTuple):
@@ -19,17 +23,46 @@ class ReplyBody(NamedTuple):
 
     response: bytes = b""
     data: Sequence[memoryview] = ()
+    message: native.ByteBuffer | None = None
+    """If set, all that is to be sent, and the one array is a view of it."""
+
+
+def pays_in_place(call_id: int | None, size: int) -> bool:
+    return size >= _OWN_FRAME_BYTES and (call_id is None or size <= _WHOLE_BYTES)
+
+
+def reply_in_place(call_id: int | None, response: bytes, size: int) -> ReplyBody:
+    """A reply whose data is to be written straight into the message that is sent.
+
+    `call_id` is None for a unary lookup.
+    """
+    if call_id is None:
+        head, rest = field_head(LookupResponse.VALUES_FIELD_NUMBER, size), response
+    else:
+        skip, frame = len(PAYLOAD_PADDING), ReplyFrame()
+        frame.replies.add(id=call_id, offset=skip, size=size, total_size=size, response=response)
+        head = field_head(ReplyFrame.PAYLOAD_FIELD_NUMBER, skip + size) + PAYLOAD_PADDING
+        rest = frame.SerializeToString()
+    message = native.ByteBuffer(len(head) + size + len(rest))
+    view = memoryview(message)
+    view[: len(head)], view[len(head) + size :] = head, rest
+    return ReplyBody(response, [view[len(head) : len(head) + size]], message)
 
 
 class _Waiting:
-    __slots__ = ("call_id", "chunks", "error", "left", "reservation", "response", "total")
+    __slots__ = (
+        *("call_id", "chunks", "error", "left"),
+        *("message", "reservation", "response", "total"),
+    )
 
     def __init__(
         self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation
     ) -> None:
         self.call_id, self.reservation = call_id, reservation
         self.error = outcome if isinstance(outcome, Exception) else None
-        self.response, data = outcome if isinstance(outcome, ReplyBody) else ReplyBody()
+        self.response, data, self.message = (
+            outcome if isinstance(outcome, ReplyBody) else ReplyBody()
+        )
         self.chunks = deque(data)
         self.left = self.total = sum(map(len, data))
 
@@ -69,6 +102,10 @@ class Outbox:
         used, reservations = 0, []
         while queue:
             waiting = queue[0]
+            if waiting.message is not None:
+                if frame.ByteSize():
+                    break
+                return bytes(waiting.message), [queue.popleft().reservation]
             size = min(waiting.left, FRAME_BYTES) if self._parts_turn else waiting.left
             if used and used + size > FRAME_BYTES:
                 break

@@ -30,6 +30,8 @@ class Incoming(NamedTuple):
     request: bytes
     context: CallContext
     reservation: Reservation
+    call_id: int | None = None
+    """On a stream."""
 
 
 Handler = Callable[[Incoming], ReplyBody | Coroutine[Any, Any, ReplyBody]]
@@ -48,7 +50,9 @@ class Responder:
         self._context, self._handler = context, handler
         self._running: dict[int, asyncio.Task[ReplyBody]] = {}
         self._outbox = Outbox()
-        self._frame = ReplyFrame(hello={"max_request_bytes": max_request_bytes})
+        self._frame = ReplyFrame(
+            hello={"max_request_bytes": max_request_bytes, "serves_rows": True}
+        )
         self._has_output = asyncio.Event()
         self._has_output.set()
         self._has_room = asyncio.Event()
@@ -112,7 +116,9 @@ class Responder:
         call_id, reservation = call.id, Reservation()
         context = context_for(call.timeout_us / 1e6, call.request_ids)
         try:
-            answer = self._handler(Incoming(call.method, call.request, context, reservation))
+            answer = self._handler(
+                Incoming(call.method, call.request, context, reservation, call_id)
+            )
         except Exception as error:
             self._reply(call_id, error, reservation)
             return

@@ -32,7 +32,7 @@ class KeyedJaggedTensor(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., batch_size_per_key: _Optional[_Iterable[int]] = ..., id_type: _Optional[_Union[IdType, str]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial")
+    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies")
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,8 @@ class LookupRequest(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     VALUE_TYPE_FIELD_NUMBER: _ClassVar[int]
     ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     features: _containers.RepeatedCompositeFieldContainer[KeyedJaggedTensor]
     model: str
@@ -47,7 +49,9 @@ class LookupRequest(_message.Message):
     tables: TableNames
     value_type: _model_pb2.ValueType
     allow_partial: bool
-    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ...) -> None: ...
+    accepts_blocks: bool
+    copies: bytes
+    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ...) -> None: ...
 
 class TableNames(_message.Message):
     __slots__ = ("names",)
@@ -56,7 +60,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +71,7 @@ class LookupResponse(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
+    COPIES_USED_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -77,29 +82,34 @@ class LookupResponse(_message.Message):
     groups: _containers.RepeatedCompositeFieldContainer[OutputGroup]
     sequences: _containers.RepeatedCompositeFieldContainer[SequenceOutput]
     version_uid: str
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ...) -> None: ...
+    copies_used: bytes
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ...) -> None: ...
 
 class OutputGroup(_message.Message):
-    __slots__ = ("batch_size", "outputs", "features")
+    __slots__ = ("batch_size", "outputs", "features", "stored_dtype")
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    STORED_DTYPE_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     outputs: _containers.RepeatedScalarFieldContainer[int]
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, batch_size: _Optional[int] = ..., outputs: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    stored_dtype: str
+    def __init__(self, batch_size: _Optional[int] = ..., outputs: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[str]] = ..., stored_dtype: _Optional[str] = ...) -> None: ...
 
 class SequenceOutput(_message.Message):
-    __slots__ = ("name", "dim", "lengths", "values")
+    __slots__ = ("name", "dim", "lengths", "values", "stored_dtype")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    STORED_DTYPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     lengths: bytes
     values: bytes
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ...) -> None: ...
+    stored_dtype: str
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., stored_dtype: _Optional[str] = ...) -> None: ...
 
 class GetModelRequest(_message.Message):
     __slots__ = ("model", "version")
@@ -114,7 +124,7 @@ class GetClusterRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Cluster(_message.Message):
-    __slots__ = ("version_uid", "plan_id", "version", "model_name", "num_shards", "problem", "replicas", "limits")
+    __slots__ = ("version_uid", "plan_id", "version", "model_name", "num_shards", "problem", "replicas", "limits", "native")
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +133,7 @@ class Cluster(_message.Message):
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    NATIVE_FIELD_NUMBER: _ClassVar[int]
     version_uid: str
     plan_id: str
     version: int
@@ -131,7 +142,8 @@ class Cluster(_message.Message):
     problem: str
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     limits: Limits
-    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., version: _Optional[int] = ..., model_name: _Optional[str] = ..., num_shards: _Optional[int] = ..., problem: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    native: str
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., version: _Optional[int] = ..., model_name: _Optional[str] = ..., num_shards: _Optional[int] = ..., problem: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., native: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("address", "server_name", "state", "problem", "status")

@@ -12,8 +12,10 @@ class BlockType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     BLOCK_TYPE_POOLED: _ClassVar[BlockType]
     BLOCK_TYPE_SPARSE: _ClassVar[BlockType]
+    BLOCK_TYPE_ROWS: _ClassVar[BlockType]
 BLOCK_TYPE_POOLED: BlockType
 BLOCK_TYPE_SPARSE: BlockType
+BLOCK_TYPE_ROWS: BlockType
 
 class PoolRequest(_message.Message):
     __slots__ = ("version_uid", "plan_id", "slot", "bags")

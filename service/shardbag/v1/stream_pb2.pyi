@@ -15,6 +15,8 @@ class Method(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     METHOD_POOL: _ClassVar[Method]
     METHOD_STATUS: _ClassVar[Method]
     METHOD_DESCRIBE: _ClassVar[Method]
+    METHOD_CONTENTS: _ClassVar[Method]
+    METHOD_ROWS: _ClassVar[Method]
 METHOD_UNSPECIFIED: Method
 METHOD_LOOKUP: Method
 METHOD_GET_MODEL: Method
@@ -22,6 +24,8 @@ METHOD_GET_CLUSTER: Method
 METHOD_POOL: Method
 METHOD_STATUS: Method
 METHOD_DESCRIBE: Method
+METHOD_CONTENTS: Method
+METHOD_ROWS: Method
 
 class CallFrame(_message.Message):
     __slots__ = ("calls", "cancel", "ping")
@@ -62,10 +66,12 @@ class ReplyFrame(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., draining: bool = ..., changed: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("max_request_bytes",)
+    __slots__ = ("max_request_bytes", "serves_rows")
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVES_ROWS_FIELD_NUMBER: _ClassVar[int]
     max_request_bytes: int
-    def __init__(self, max_request_bytes: _Optional[int] = ...) -> None: ...
+    serves_rows: bool
+    def __init__(self, max_request_bytes: _Optional[int] = ..., serves_rows: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "code", "error", "response", "offset", "size", "total_size")

@@ -61,6 +61,7 @@ def verify(
     version: int | None = None,
 ) -> Report:
     """Every lookup names one version, so a swap meanwhile cannot pass for a fault."""
+    client._client._use_no_copies()
     model, random = client.model(version), np.random.default_rng(0)
     served = model.schema.by_name
     config = config or Config(tables=[_as_served(table) for table in model.tables])

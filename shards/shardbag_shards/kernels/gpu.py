@@ -18,7 +18,7 @@ from torch import Tensor
 from shardbag.base.errors import Overloaded
 from shardbag_shards.kernels.interface import DeviceFault, Job
 from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel, PoolBags
-from shardbag_shards.kernels.row_access import read_rows, write_rows
+from shardbag_shards.kernels.row_access import gather_rows, read_rows, write_rows
 
 _SMALLEST_BUFFER = 2**16
 
@@ -48,6 +48,10 @@ class GpuPooler:
                 return workspace.pool(calls, jobs)
             finally:
                 self._idle.append(workspace)
+
+    def gather(self, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        with gpu_errors(self._device):
+            gather_rows(self._kernel, starts, out)
 
     def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
         with gpu_errors(self._device):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardbag_shards.kernels.interface import Job
 from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel
-from shardbag_shards.kernels.row_access import read_rows, write_rows
+from shardbag_shards.kernels.row_access import gather_rows, read_rows, write_rows
 
 
 def view_rows(buffer: NDArray[np.uint8]) -> torch.Tensor:
@@ -48,6 +48,9 @@ class HostPooler:
             ).numpy()
             for bags, offsets in jobs
         ]
+
+    def gather(self, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        gather_rows(self._kernel, starts, out)
 
     def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
         return read_rows(self._kernel, piece, places)

@@ -78,6 +78,9 @@ class Pooler(Protocol):
         The results are the caller's to keep. `Bags.sparse` is not the pooler's concern.
         """
 
+    def gather(self, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        """Fill each row of `out` with the stored row at that byte offset, in whichever piece."""
+
     def device_memory(self) -> tuple[int, int] | None:
         """The GPU's used and total bytes, or None on a CPU."""
 

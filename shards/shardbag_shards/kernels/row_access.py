@@ -14,6 +14,17 @@ def read_rows(kernel: Kernel, piece: int, places: NDArray[np.int64]) -> NDArray[
     return found.cpu().numpy().view(np.uint8)
 
 
+def gather_rows(kernel: Kernel, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+    # Row i of this view starts at word i, so one call serves pieces that lie anywhere.
+    words = kernel.rows[: len(kernel.rows) // 8 * 8].view(torch.int64)
+    windows, index = words.unfold(0, out.shape[1] // 8, 1), torch.from_numpy(starts >> 3)
+    target = torch.from_numpy(out.view(np.int64))
+    if windows.is_cuda:
+        target.copy_(windows.index_select(0, index.to(windows.device)))
+    else:
+        torch.index_select(windows, 0, index, out=target)
+
+
 def write_rows(
     kernel: Kernel, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]
 ) -> None:

@@ -12,19 +12,21 @@ from typing import Any
 from shardbag.base.errors import Error, InvalidRequest, Unavailable
 from shardbag.messages.models import encode_model
 from shardbag.messages.pools import decode_bags
+from shardbag.messages.rows import check_ranges
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
 from shardbag.request.request import check_limit
 from shardbag.store.directory import ModelDirectory
 from shardbag.transport.channels import MAX_MESSAGE_BYTES, SHARD_STREAM
 from shardbag.transport.frames import parse
-from shardbag.transport.outbox import ReplyBody
+from shardbag.transport.outbox import ReplyBody, pays_in_place, reply_in_place
 from shardbag.transport.responder import Incoming
-from shardbag.v1 import model_pb2, shards_pb2, stream_pb2
+from shardbag.v1 import copies_pb2, model_pb2, shards_pb2, stream_pb2
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.kernels.open import check_installed
 from shardbag_shards.server.metrics import ShardMetrics
 from shardbag_shards.server.report import describe_versions
+from shardbag_shards.server.stored_rows import read_ranges
 from shardbag_shards.server.validation import CheckedJob, check_bags
 from shardbag_shards.server.workers import Workers
 from shardbag_shards.versions.loaded_version import Hardware, LoadedVersion, Planning
@@ -98,6 +100,12 @@ class Shard:
             wanted = parse(shards_pb2.DescribeRequest, call.request)
             model = self._find_version(wanted.version_uid, wanted.plan_id, self._slot).model
             return ReplyBody(encode_model(model).SerializeToString())
+        if call.method == stream_pb2.METHOD_CONTENTS:
+            wanted = parse(shards_pb2.DescribeRequest, call.request)
+            ids = self._find_version(wanted.version_uid, wanted.plan_id, self._slot).content_ids
+            return ReplyBody(copies_pb2.Contents(content_ids=ids).SerializeToString())
+        if call.method == stream_pb2.METHOD_ROWS:
+            return self._rows(call)
         raise InvalidRequest(f"a shard has no method {call.method}")
 
     def _pool(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
@@ -105,15 +113,14 @@ class Shard:
         context = call.context
         try:
             loaded, work = self._check_and_reserve(call)
-            blocks = self._workers.pool_if_small(
-                loaded, work, context.deadline, len(context.request_ids)
-            )
+            if not self._workers.is_small(loaded, work, len(context.request_ids)):
+                return self._pool_on_threads(call, loaded, work)
+            reply = _reply_for_stored_rows(call, work)
+            blocks = self._workers.pool_now(loaded, work, context.deadline, reply and reply.data[0])
         except Exception as error:
             self._failed(call, error)
             raise
-        if blocks is None:
-            return self._pool_on_threads(call, loaded, work)
-        return self._answer(call, work, blocks)
+        return self._answer(call, work, reply or ReplyBody(b"", blocks))
 
     async def _pool_on_threads(
         self, call: Incoming, loaded: LoadedVersion, work: list[CheckedJob]
@@ -123,7 +130,13 @@ class Shard:
         except BaseException as error:
             self._failed(call, error)
             raise
-        return self._answer(call, work, blocks)
+        return self._answer(call, work, ReplyBody(b"", blocks))
+
+    async def _rows(self, call: Incoming) -> ReplyBody:
+        request = parse(copies_pb2.RowsRequest, call.request)
+        loaded = self._find_version(request.version_uid, request.plan_id, request.slot)
+        call.reservation.take(self.server.admission, check_ranges(request, loaded.model))
+        return await self._workers.run(read_ranges, loaded, request)
 
     def _check_and_reserve(self, call: Incoming) -> tuple[LoadedVersion, list[CheckedJob]]:
         """The call's version and its checked work. Referring to the version keeps its rows."""
@@ -140,13 +153,11 @@ class Shard:
         self._metrics.validation.observe(time.monotonic() - call.context.started)
         return loaded, work
 
-    def _answer(
-        self, call: Incoming, work: list[CheckedJob], blocks: list[memoryview]
-    ) -> ReplyBody:
+    def _answer(self, call: Incoming, work: list[CheckedJob], reply: ReplyBody) -> ReplyBody:
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
         self.server.recorder.succeeded(call.context)
-        return ReplyBody(b"", blocks)
+        return reply
 
     def _failed(self, call: Incoming, error: BaseException) -> None:
         self.server.recorder.failed(call.context, error)
@@ -169,3 +180,13 @@ class Shard:
         status.CopyFrom(self._identity)
         describe_versions(self._versions, status)
         return status
+
+
+def _reply_for_stored_rows(call: Incoming, work: list[CheckedJob]) -> ReplyBody | None:
+    """The message to gather them into, if that saves copying them there."""
+    # The size of a sparse block is not known yet.
+    if any(item.job.bags.stored for item in work) and not any(i.job.bags.sparse for i in work):
+        size = sum([item.result_bytes for item in work])
+        if pays_in_place(call.call_id, size):
+            return reply_in_place(call.call_id, b"", size)
+    return None

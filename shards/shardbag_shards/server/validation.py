@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardbag import native
 from shardbag.base.errors import InvalidRequest
-from shardbag.base.jagged import as_unsigned, offsets_of
 from shardbag.routing.bags import Bags
 from shardbag_shards.kernels.interface import Job
 from shardbag_shards.versions.locator import RowLocator
@@ -26,15 +26,23 @@ def check_bags(bags: Bags, locator: RowLocator) -> CheckedJob:
     lengths, count, size = bags.lengths, len(bags.ids), bags.batch_size
     if not size or len(lengths) != size * len(bags.pieces):
         raise InvalidRequest(f"{len(lengths)} lengths do not fit {len(bags.pieces)} pieces")
-    offsets = offsets_of(lengths)
-    if offsets[-1] != count or np.maximum.reduce(as_unsigned(lengths)) > count:
-        raise InvalidRequest(f"the lengths are negative, or do not sum to the {count} ids")
-    bags = locator.rows_of(bags, selection, offsets[::size])
+    offsets = np.empty(len(lengths) + 1, np.int32)
+    takes_rows = not (bags.is_raw or selection.id_maps)
+    # One pass accepts nearly every call. The rest are for ZCH tables, or are refused.
+    if not (takes_rows and native.check_bags(bags.ids, lengths, selection.row_counts, offsets)):
+        if not native.check_bags(bags.ids, lengths, None, offsets):
+            raise InvalidRequest(f"the lengths are negative, or do not sum to the {count} ids")
+        bags = locator.rows_of(bags, selection, offsets[::size])
     weights = bags.weights
     if weights is not None and (len(weights) != count or not np.isfinite(weights).all()):
         raise InvalidRequest(f"each of the {count} ids needs one finite weight")
+    if bags.stored:
+        if lengths.max() > 1 or weights is not None or not selection.has_one_row_size:
+            raise InvalidRequest("stored rows are for unweighted bags of one id, and of one size")
+        result_bytes = count * selection.largest_row_bytes
+        return CheckedJob(Job(bags, offsets), result_bytes, result_bytes)
     if bags.sparse and (bags.half or not selection.has_one_dim):
         raise InvalidRequest("a sparse block is float32, and its pieces share one dim")
     result_bytes = size * selection.width * (2 if bags.half else 4)
     work_bytes = result_bytes + count * selection.largest_row_bytes
-    return CheckedJob(Job(bags, offsets.astype(np.int32)), result_bytes, work_bytes)
+    return CheckedJob(Job(bags, offsets), result_bytes, work_bytes)

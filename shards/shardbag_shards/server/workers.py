@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise, zip_longest
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,11 @@ from shardbag.base.errors import DeadlineExceeded
 from shardbag.base.jagged import offsets_of, take_runs
 from shardbag.transport.frames import raw_bytes
 from shardbag_shards.kernels.interface import Job
+from shardbag_shards.server.stored_rows import gather_block
 from shardbag_shards.server.validation import CheckedJob
 from shardbag_shards.versions.loaded_version import LoadedVersion
+
+T = TypeVar("T")
 
 # Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
 INLINE_BYTES = 8 * 2**20
@@ -41,15 +44,35 @@ class Workers:
         self._executor = ThreadPoolExecutor(self._threads, "pool")
         self._on_kernel_time = on_kernel_time
 
-    def pool_if_small(
-        self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float, lookups: int = 1
-    ) -> list[memoryview] | None:
-        """The blocks of the reply, in order, or None if the work should go to the threads."""
+    def is_small(self, loaded: LoadedVersion, work: Sequence[CheckedJob], lookups: int) -> bool:
+        """Whether to `pool_now`, on the event loop."""
         # Lookups batched into one call would have held the loop this long if sent separately.
         limit = INLINE_BYTES * (2 if lookups > 1 else 1)
-        if _is_cpu_fbgemm(loaded) and sum([item.work_bytes for item in work]) <= limit:
-            return self._run(loaded, [item.job for item in work], deadline)
-        return None
+        return _is_cpu_fbgemm(loaded) and sum([item.work_bytes for item in work]) <= limit
+
+    def pool_now(
+        self,
+        loaded: LoadedVersion,
+        work: Sequence[CheckedJob],
+        deadline: float,
+        reply: memoryview | None = None,
+    ) -> list[memoryview]:
+        """The blocks of the reply, in order. Given the `reply`'s memory, it puts them there."""
+        jobs = [item.job for item in work]
+        if reply is None:
+            return self._run(loaded, jobs, deadline)
+        ends = accumulate([item.result_bytes for item in work], initial=0)
+        places = [reply[start:stop] for start, stop in pairwise(ends)]
+        for job, block, place in zip(
+            jobs, self._run(loaded, jobs, deadline, places), places, strict=True
+        ):
+            if not job.bags.stored:  # FBGEMM allocates its own result.
+                place[:] = block
+        return places
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Other work that would hold up the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
 
     async def pool(
         self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float
@@ -57,8 +80,7 @@ class Workers:
         """The blocks of the reply, in order, from the threads."""
         if _is_cpu_fbgemm(loaded):
             return await self._spread(loaded, [c for item in work for c in _cut(item)], deadline)
-        loop, jobs = asyncio.get_running_loop(), [item.job for item in work]
-        return await loop.run_in_executor(self._executor, self._run, loaded, jobs, deadline)
+        return await self.run(self._run, loaded, [item.job for item in work], deadline)
 
     async def _spread(
         self, loaded: LoadedVersion, chunks: list[_Chunk], deadline: float
@@ -77,15 +99,27 @@ class Workers:
         await asyncio.gather(*(feed() for _ in range(min(self._threads, len(chunks)))))
         return blocks
 
-    def _run(self, loaded: LoadedVersion, jobs: Sequence[Job], deadline: float) -> list[memoryview]:
-        """The one way to the kernel: rows become places, and the rows at those are summed."""
+    def _run(
+        self,
+        loaded: LoadedVersion,
+        jobs: Sequence[Job],
+        deadline: float,
+        into: Sequence[memoryview] = (),
+    ) -> list[memoryview]:
+        """The one way to the rows: they become places, and what is there is summed or gathered."""
         started = time.monotonic()
         if started >= deadline:
             raise DeadlineExceeded("the deadline passed before the shard could pool the request")
-        jobs = [_without_empty_bags(job) for job in jobs]
-        results = loaded.pooler.pool(loaded.locator.places_of(jobs))
+        jobs = loaded.locator.places_of([_without_empty_bags(job) for job in jobs])
+        sums = iter(loaded.pooler.pool([job for job in jobs if not job.bags.stored]))
+        blocks = [
+            gather_block(loaded, job, place)
+            if job.bags.stored
+            else raw_bytes(_block(job, next(sums)))
+            for job, place in zip_longest(jobs, into)
+        ]
         self._on_kernel_time(time.monotonic() - started)
-        return [raw_bytes(_block(job, sums)) for job, sums in zip(jobs, results, strict=True)]
+        return blocks
 
 
 def _is_cpu_fbgemm(loaded: LoadedVersion) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from shardbag.base.errors import Error
-from shardbag.model.model import Model
+from shardbag.model.model import CONTENT_ID_BYTES, Model, split_content_ids
 from shardbag.model.schema import Sharding
 from shardbag.planner.plan_file import read_plan
 from shardbag.planner.planner import make_plan
@@ -69,6 +69,8 @@ class CopyOfRows:
     """The full version, and the updates that the overlay's newest generation has."""
     layout: str
     """A hash of the tables and the plan."""
+    generations: dict[str, int]
+    """By uid: a generation of the overlay that had that version's rows."""
     number: int = field(default_factory=itertools.count().__next__)
     """Greater for a copy that was loaded later."""
 
@@ -88,6 +90,8 @@ class LoadedVersion:
     load_seconds: float
     """The time taken to map and check the full version's rows."""
     copy: CopyOfRows
+    content_ids: bytes
+    """One for each table of the model, whichever slot holds it."""
 
     @property
     def id(self) -> VersionId:
@@ -127,9 +131,23 @@ def load(
         spare_rows=SpareRows(hardware.gpu_spare_share, extra_rows),
     )
     layout = _digest(model.id, model.name, model.tables, model.plan.id)
-    copy = CopyOfRows(Overlay(pooler), [manifest], layout)
+    copy = CopyOfRows(Overlay(pooler), [manifest], layout, {manifest.uid: 0})
     locator = RowLocator(copy.overlay, mapped.id_maps)
-    return LoadedVersion(model, pooler, locator, table_bytes, seconds, copy)
+    return LoadedVersion(
+        model, pooler, locator, table_bytes, seconds, copy, content_ids([manifest])
+    )
+
+
+def content_ids(chain: Sequence[Manifest], earlier: bytes = b"") -> bytes:
+    """A table's id comes from the last version that wrote to it, so an update keeps the others'.
+
+    `earlier` are the ids of the version before `chain`, if that is not a whole chain.
+    """
+    ids = dict(zip(chain[0].schema.by_name, split_content_ids(earlier), strict=False))
+    writers = {table: link.uid for link in chain for table in link.data.extents}
+    for table, uid in writers.items():
+        ids[table] = hashlib.sha256(f"{uid}/{table}".encode()).digest()[:CONTENT_ID_BYTES]
+    return b"".join([ids[table] for table in chain[0].schema.by_name])
 
 
 def _digest(*values: object) -> str:

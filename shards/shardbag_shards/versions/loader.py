@@ -23,7 +23,13 @@ from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
 from shardbag_shards.versions.background import in_background
 from shardbag_shards.versions.changes import changes_in, changes_that_undo, spare_rows_for
-from shardbag_shards.versions.loaded_version import Hardware, LoadedVersion, Planning, load
+from shardbag_shards.versions.loaded_version import (
+    Hardware,
+    LoadedVersion,
+    Planning,
+    content_ids,
+    load,
+)
 from shardbag_shards.versions.overlay import OutOfSpareRows
 from shardbag_shards.versions.policy import MAX_UNUSED_VERSIONS
 
@@ -138,12 +144,14 @@ class Loader:
             restored = changes_that_undo(directory, undone, chain[1:shared], pieces, start.pooler)
             copy.overlay.apply(restored)
         copy.chain = chain[:shared]
+        contents = content_ids(copy.chain)
         if shared == len(chain):
-            yield _updated(start, chain[-1])
+            yield _updated(start, chain[-1], contents)
         for update in chain[shared:]:
             copy.overlay.apply(changes_in(directory, update, pieces))
             copy.chain.append(update)
-            yield _updated(start, update)
+            contents = content_ids([update], contents)
+            yield _updated(start, update, contents)
 
     def _pieces(self, model: Model) -> list[Piece]:
         return model.plan.by_shard[self._slot]
@@ -203,12 +211,14 @@ def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
     return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
 
 
-def _updated(start: LoadedVersion, manifest: Manifest) -> LoadedVersion:
-    """The version that the overlay has just reached. It shares all but its locator and name."""
+def _updated(start: LoadedVersion, manifest: Manifest, contents: bytes) -> LoadedVersion:
+    """The version that the overlay has just reached. It shares its rows with `start`."""
     model = replace(
         start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
     )
-    return replace(start, model=model, locator=start.locator.with_updates())
+    locator = start.locator.with_updates()
+    start.copy.generations[manifest.uid] = locator.generation
+    return replace(start, model=model, locator=locator, content_ids=contents)
 
 
 def _without_frames(error: Exception) -> Error:

@@ -36,6 +36,9 @@ class PieceSelection(NamedTuple):
     """The sum of their dims."""
     has_one_dim: bool
     largest_row_bytes: int
+    has_one_row_size: bool
+    offsets: NDArray[np.int64]
+    """Where each starts among the pooler's bytes."""
     id_maps: list[IdMap]
     """Of those that are ZCH tables."""
 
@@ -49,14 +52,14 @@ class RowLocator:
 
     def __init__(self, overlay: Overlay, id_maps: Mapping[str, IdMap]) -> None:
         """For the full version under the overlay, without any updates."""
-        self._overlay, self._generation = overlay, 0
+        self._overlay, self.generation = overlay, 0
         self.select = lru_cache(256)(partial(_select, overlay.pooler.pieces, id_maps))
         """From `Bags.pieces` to their PieceSelection. Callers repeat themselves, so it caches."""
 
     def with_updates(self) -> "RowLocator":
         """For the version that the overlay has now reached. Its rows stay while it is alive."""
         later = copy.copy(self)
-        later._generation = self._overlay.add_reader(later)
+        later.generation = self._overlay.add_reader(later)
         return later
 
     def rows_of(self, bags: Bags, selection: PieceSelection, bounds: Integers) -> Bags:
@@ -77,10 +80,23 @@ class RowLocator:
 
     def places_of(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """The jobs with places for rows. Keep this locator until they have been pooled."""
-        if not (generation := self._generation):
+        if not (generation := self.generation):
             return jobs  # A full version's rows are in their own places, and never change.
         places_of = self._overlay.places_of
         return [Job(job.bags._replace(ids=places_of(job, generation)), job.offsets) for job in jobs]
+
+    def changed_rows(
+        self, piece: int, start: int, stop: int, since: int | None
+    ) -> tuple[Integers, Integers]:
+        """Those rows of a range that may differ from generation `since`, and their places."""
+        rows = np.arange(start, stop, dtype=np.int32)
+        one_bag = Bags((piece,), np.array([len(rows)], np.int32), rows)
+        places = self.places_of([Job(one_bag, np.array([0, len(rows)], np.int32))])[0].bags.ids
+        if since is None or since > self.generation:
+            return rows, places
+        moved = np.flatnonzero(places != rows)
+        changed = moved[self._overlay.filled_in(piece, places[moved]) > since]
+        return rows[changed], places[changed]
 
 
 def _select(
@@ -98,5 +114,7 @@ def _select(
         sum(piece.dim for piece in pieces),
         len({piece.dim for piece in pieces}) == 1,
         max(piece.row_bytes for piece in pieces),
+        len({piece.row_bytes for piece in pieces}) == 1,
+        np.array([piece.offset for piece in pieces], np.int64),
         [id_maps[piece.table] for piece in pieces if piece.table in id_maps],
     )

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
+from shardbag.base.jagged import Integers
 from shardbag_shards.kernels.interface import Job, Pooler
 from shardbag_shards.kernels.remap import reserve
 
@@ -115,6 +116,11 @@ class Overlay:
             is_spare = earlier != bags.ids[moved]
             moved, shifts = moved[is_spare], shifts[is_spare]
         return places
+
+    def filled_in(self, piece: int, spare_places: Integers) -> NDArray[np.int32]:
+        """The generation that filled each of these places, which some reader must be keeping."""
+        generations: NDArray[np.int32] = self._filled_in[self._spare_shift[piece] + spare_places]
+        return generations
 
     def _reclaim(self) -> None:
         """Frees places that nobody reads: only generations before g read one that g replaced."""

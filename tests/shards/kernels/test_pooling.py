@@ -56,6 +56,18 @@ def test_a_batch_that_spans_many_programs(backend, stored, pooler):
     assert_allclose(pooler.pool([request])[0], stored.sums(request), atol=backend.tolerance)
 
 
+def test_stored_rows_are_gathered_from_any_pieces_of_one_row_size(stored, pooler):
+    chosen = [at for at, piece in enumerate(stored.pieces) if piece.row_bytes == 16]
+    assert {stored.pieces[at].dtype for at in chosen} == set(DTYPES)
+
+    def starts_in(pieces):  # On a GPU the pieces lie elsewhere than in the file.
+        return np.array([pieces[at].offset + 16 * row for row in (3, 0, 3) for at in chosen])
+
+    rows = np.empty((3 * len(chosen), 16), np.uint8)
+    pooler.gather(starts_in(pooler.pieces), rows)
+    assert_array_equal(rows, stored.buffer[starts_in(stored.pieces)[:, None] + np.arange(16)])
+
+
 def test_the_same_ids_with_other_lengths(pooler):
     assert pooler.pool([job([COUNTING], [2, 1], [0, 1, 2])])[0].tolist() == [[3, 3], [3, 3]]
     assert pooler.pool([job([COUNTING], [1, 2], [0, 1, 2])])[0].tolist() == [[1, 1], [5, 5]]

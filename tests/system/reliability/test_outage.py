@@ -13,7 +13,7 @@ from tests.support.load import Load
 
 @pytest.fixture(scope="module")
 def cluster(model_dir):
-    with Cluster(model_dir, 2) as running:
+    with Cluster(model_dir, 2, router_arguments=["--local-bytes=0"]) as running:
         with Client(running.address) as client:
             slots = {piece.table: piece.shard for piece in client.model().pieces}
         assert slots["left"] != slots["right"]
@@ -51,7 +51,8 @@ def test_requests_that_need_it_fail_fast_and_resume_soon_after_its_return(cluste
 
 
 def test_partial_results_are_zeros_exactly_where_they_say(cluster, reference):
-    partial = Load(reference, cluster.address, lookup={"allow_partial": True})
+    # A copy of a small table would answer for the lost shard.
+    partial = Load(reference, cluster.address, lookup={"allow_partial": True}, local_bytes=0)
     with partial, Load(reference, cluster.address) as strict:
         partial.advance()
         strict.advance()

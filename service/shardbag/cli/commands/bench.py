@@ -11,6 +11,7 @@ import typer
 from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.base.sizes import format_bytes
 from shardbag.cli.options.client import ClientOptions
+from shardbag.cli.options.server import size_parser
 from shardbag.loadgen.shapes import SHAPES, Shape
 from shardbag.model.schema import Dtype, Schema
 
@@ -79,7 +80,13 @@ def bench_command(
     timeout: Annotated[float, _option(_LOAD, "Seconds that a request may take.")] = 5.0,
     direct: Annotated[bool, _option(_LOAD, "Call the shards, not the router.", "--direct")] = False,
     local_bytes: Annotated[
-        int | None, _option(_LOAD, "The client's room for local tables. 0 turns them off.", min=0)
+        int | None,
+        _option(
+            _LOAD,
+            "The client's room for local tables. 0 turns them off.",
+            parser=size_parser(0),
+            metavar="SIZE",
+        ),
     ] = None,
     dtype: Annotated[
         Dtype | None,
@@ -132,7 +139,6 @@ def bench_command(
         source = context.get_parameter_source("batch_size")
         batch_size = 1 if source and source.name == "DEFAULT" else batch_size
         dtype = dtype or "fp16"
-    local: dict[str, Any] = {} if local_bytes is None else {"local_bytes": local_bytes}
 
     import uvloop
 
@@ -154,7 +160,7 @@ def bench_command(
             timeout=timeout,
             direct=direct,
             dtype="fp16" if dtype == "fp16" else "fp32",
-            **local,
+            local_bytes=local_bytes,
             **connection.client_options(),
         ) as client:
             features = features_of(Schema(tuple((await client.model()).tables)), factors)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from shardbag.cli.options.client import TransportOption, option
-from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
+from shardbag.cli.options.server import HttpPort, LimitOptions, LocalBytes, Port, ServerOptions
 from shardbag.cli.running import run_server
 from shardbag.process.settings import Settings
 from shardbag.request.request import Limits
@@ -28,23 +28,26 @@ def router_command(
     port: Port = 50051,
     http_port: HttpPort = 8080,
     transport: TransportOption = "builtin",
+    local_bytes: LocalBytes = None,
 ) -> None:
     """Run a router in front of shards, which may start before or after it."""
     settings = server.settings(port, http_port)
     targets = targets_of(shard, settings.security)
 
     async def main() -> None:
-        router = make_router(settings, limits.limits(), transport)
+        router = make_router(settings, limits.limits(), transport, local_bytes)
         router.cluster.peers.set_targets(targets)
         await router.run()
 
     run_server("router", server, main)
 
 
-def make_router(settings: Settings, limits: Limits, transport: Transport) -> "Router":
+def make_router(
+    settings: Settings, limits: Limits, transport: Transport, local_bytes: int | None
+) -> "Router":
     from shardbag.router.http import add_routes
     from shardbag.router.router import Router
 
-    router = Router(settings, limits, transport)
+    router = Router(settings, limits, transport, local_bytes)
     add_routes(router)
     return router

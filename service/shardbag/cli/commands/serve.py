@@ -16,7 +16,7 @@ from shardbag.cli.commands.router import make_router
 from shardbag.cli.options.checkpoint import ConfigOption, DtypeOption, PoolingOption, TrustOption
 from shardbag.cli.options.client import TransportOption, option
 from shardbag.cli.options.groups import as_arguments
-from shardbag.cli.options.server import HttpPort, LimitOptions, Port, ServerOptions
+from shardbag.cli.options.server import HttpPort, LimitOptions, LocalBytes, Port, ServerOptions
 from shardbag.cli.options.shard import ShardOptions
 from shardbag.cli.running import run_server
 from shardbag.process.children import Parent, keep_running
@@ -54,6 +54,7 @@ def serve_command(
     port: Port = 50051,
     http_port: HttpPort = 8080,
     transport: TransportOption = "builtin",
+    local_bytes: LocalBytes = None,
     config: ConfigOption = None,
     pooling: PoolingOption = None,
     dtype: DtypeOption = None,
@@ -94,7 +95,7 @@ def serve_command(
         arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
 
         async def main() -> None:
-            router = make_router(settings, limits.limits(), transport)
+            router = make_router(settings, limits.limits(), transport, local_bytes)
             host = _LOOPBACK_OF.get(settings.host, settings.host)
             addresses: dict[int, str] = {}
 

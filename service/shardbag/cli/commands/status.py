@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shardbag import native
 from shardbag.base.errors import Unavailable
 from shardbag.base.sizes import format_bytes
 from shardbag.cli.options.client import ClientOptions, RouterAddress
@@ -32,7 +33,9 @@ def _describe(status: dict[str, Any]) -> list[str]:
     if status["version"]:
         lines.append(
             f"Model {status['model_name']!r}, version {status['version']}, "
-            f"on {status['num_shards']} shard(s), plan {status['plan_id']}"
+            f"on {status['num_shards']} shard(s), plan {status['plan_id']}; "
+            f"row kernels: {status['native'] or 'numpy'} on the router, "
+            f"{native.IMPLEMENTATION} here"
         )
     lines += in_columns([_HEADINGS, *map(_row, status["replicas"])])
     lines += [f"{r['address']}: {r['problem']}" for r in status["replicas"] if r["problem"]]

@@ -1,5 +1,6 @@
 """Options of `serve`, `shard` and `router`."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,16 +23,33 @@ HttpPort = Annotated[int, option("http-port", "The HTTP port; 0 takes a free one
 
 
 def _size(name: str, text: str, most: int = 2**62) -> Any:
+    return option(name, text, _LIMITS, parser=size_parser(1, most), metavar="SIZE")
+
+
+def size_parser(least: int, most: int = 2**62) -> Callable[[str], int]:
     def parse(given: str) -> int:
         try:
             size = parse_bytes(str(given))
         except (ValueError, OverflowError) as error:
             raise typer.BadParameter(str(error)) from None
-        if not 0 < size <= most:
-            raise typer.BadParameter(f"it must be from 1 to {most} bytes")
+        if not least <= size <= most:
+            raise typer.BadParameter(f"it must be from {least} to {most} bytes")
         return size
 
-    return option(name, text, _LIMITS, parser=parse, metavar="SIZE")
+    return parse
+
+
+LocalBytes = Annotated[
+    int | None,
+    option(
+        "local-bytes",
+        "Room for the router's copies of small tables; 0 turns them off. "
+        "By default 32MiB or a tenth of the model, whichever is less.",
+        _LIMITS,
+        parser=size_parser(0),
+        metavar="SIZE",
+    ),
+]
 
 
 def _count(name: str, text: str) -> Any:
