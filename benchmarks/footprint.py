@@ -4,14 +4,13 @@ import argparse
 import asyncio
 import itertools
 import os
-import re
 import tempfile
 from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Row
 from benchmarks.model import CACHE, Model
-from benchmarks.processes import BenchmarkError, Server, launch, memory
+from benchmarks.processes import launch, memory
 from benchmarks.rounds import Case, check, require_success
 from benchmarks.system import System, connect
 from shardbag.base.sizes import format_bytes, parse_bytes
@@ -36,19 +35,12 @@ def _write(path: Path, size: int) -> Model:
     return Model(path)
 
 
-def _load_seconds(shard: Server) -> float:
-    found = re.search(r"^shardbag_load_seconds(?:\{.*\})? (\S+)$", shard.get("/metrics"), re.M)
-    if not found:
-        raise BenchmarkError("the shard's /metrics has no shardbag_load_seconds")
-    return float(found[1])
-
-
 async def _measure(model: Model) -> Row:
     size = sum(table.nbytes for table in model.schema.tables)
     slot = ("--index", 0, "--shards", 1, "--device", "cpu")
     with launch("shardbag", "shard", model.path, *slot) as shard:
         shard.wait_until_ready()
-        seconds = _load_seconds(shard)
+        seconds = shard.metric("shardbag_load_seconds")
         with launch("shardbag", "router", "--shard", shard.address) as router:
             router.wait_until_ready()
             await asyncio.sleep(1)

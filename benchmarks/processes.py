@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parent.parent
 HOST = "127.0.0.1"
@@ -48,6 +49,14 @@ class Server:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{HOST}:{self.http_port}{path}", timeout=5) as reply:
             return str(reply.read().decode())
+
+    def metric(self, name: str) -> float:
+        """The sum of its samples."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        values = [each.value for family in families for each in family.samples if each.name == name]
+        if not values:
+            raise BenchmarkError(f"/metrics has no {name}")
+        return float(sum(values))
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT

@@ -1,4 +1,4 @@
-"""Kill, freeze and overload a cluster while checking every answer. Exits 1 on a broken promise."""
+"""Kill, freeze, overload and update a cluster. Exits 1 on a wrong answer or a broken promise."""
 
 import sys
 import tempfile
@@ -11,8 +11,14 @@ from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.outage import outage
 from benchmarks.soak.overload import overload
 from benchmarks.soak.traffic import Reference
+from benchmarks.soak.versions import changing_versions
 
-PARTS = {"faults": random_faults, "outage": outage, "overload": overload}
+PARTS = {
+    "faults": random_faults,
+    "outage": outage,
+    "overload": overload,
+    "versions": changing_versions,
+}
 
 
 def main() -> None:
@@ -24,6 +30,7 @@ def main() -> None:
         ("--fault-seconds", 90, "after this, no further fault starts, however few the requests"),
         ("--outage-seconds", 30, "with no replica of a shard"),
         ("--overload-seconds", 10, "of each case"),
+        ("--version-seconds", 60, "of updates, swaps, rollbacks and restarts"),
         ("--deadline", 0.5, "seconds for each request in the overload"),
     ):
         flags.add_argument(name, type=positive(float), default=default, help=text)
