@@ -4,7 +4,8 @@ BIN := .venv/bin
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc
 QUICK := base model request routing planner cluster store shards/versions fanout/test_batcher.py \
 	fanout/test_deadlines.py client/test_throttle.py transport/test_frames.py \
-	compatibility/test_released_plans.py project/test_layout.py native/test_rows.py
+	compatibility/test_released_plans.py project/test_layout.py native/test_rows.py \
+	native/test_bags.py local/test_demand.py
 NATIVE := service/hatch_build.py $(wildcard service/shardbag/native/*.[ch])
 
 .PHONY: demo test test-quick lint format protos bench bench-triton soak test-deploy gpu-check
