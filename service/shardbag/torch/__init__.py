@@ -2,7 +2,7 @@
 
 from shardbag.torch.attaching import attach
 from shardbag.torch.exporting import export
-from shardbag.torch.publisher import Publisher
+from shardbag.torch.publishing.publisher import Publisher
 from shardbag.torch.remote.service import one_version
 from shardbag.torch.remote.torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
 

@@ -17,12 +17,12 @@ from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges
 from shardbag.store.updates import publish_update
 from shardbag.torch.checking import check_table, position_weights
-from shardbag.torch.checksums import RowChecksums, differing_rows
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, match_names, name_tables
+from shardbag.torch.publishing.checksums import RowChecksums, differing_rows
+from shardbag.torch.publishing.touched import Watcher
 from shardbag.torch.ranks import Ask, Ranks
 from shardbag.torch.rows import LocalRows, LocalTable, RowGatherer, RowIds, RowValues
-from shardbag.torch.touched import Watcher
 
 T = TypeVar("T")
 Read = Callable[[Table, RowIds], RowValues]

@@ -1,0 +1,1 @@
+"""Publishes the rows that training changes, as row updates."""
