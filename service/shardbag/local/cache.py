@@ -50,6 +50,7 @@ class TableCache:
         self.held: dict[bytes, Copy] = {}
         """By content id."""
         self.fetched_bytes = 0
+        self.is_fetching = False
         self._followed: dict[int | None, _Followed] = {}
         self._most_used: Copies | None = None
 
@@ -77,10 +78,14 @@ class TableCache:
         failures: list[Exception] = []
         for choice, missing in zip(choices, self._make_room(choices), strict=True):
             model = choice.model
-            fetched = await fetch(self._source, model, list(missing.values()))
+            self.is_fetching = bool(missing)
+            try:
+                fetched = await fetch(self._source, model, list(missing.values()))
+            finally:
+                self.is_fetching = False
             self.fetched_bytes += fetched.nbytes
             failures += fetched.failures.values()
-            for content_id, (table, rows, _) in missing.items():
+            for content_id, (table, rows, *_) in missing.items():
                 if table.name not in fetched.failures:
                     self.held[content_id] = Copy(table, content_id, model.version_uid, rows)
             self._offer(choices)
@@ -152,7 +157,8 @@ class TableCache:
 
 
 def _wanted(table: Table, outdated: Copy | None) -> Wanted:
-    if outdated is None:
-        return Wanted(table, np.empty((table.num_embeddings, table.row_bytes), np.uint8), "")
     # Not in place, since lookups that are under way may still pool the old rows.
-    return Wanted(table, outdated.rows.copy(), outdated.version_uid)
+    rows = np.empty((table.num_embeddings, table.row_bytes), np.uint8)
+    if outdated is None:
+        return Wanted(table, rows, rows, "")
+    return Wanted(table, rows, outdated.rows, outdated.version_uid)

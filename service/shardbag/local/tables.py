@@ -62,10 +62,11 @@ class LocalTables(Generic[R]):
             return pooled
 
         signature, copies = request.signature(), self.cache.copies_for(options.version)
-        # With nothing to offer, say nothing: a router may then use its own.
-        pooled = await self._send(
-            request, context, (copies and copies.offer(signature.keys)) or None
-        )
+        # With nothing to offer, say nothing: a router may then use its own. But while ours are on
+        # their way, it should not fetch the same rows again.
+        nothing = b"" if self.cache.is_fetching else None
+        offer = (copies and copies.offer(signature.keys)) or nothing
+        pooled = await self._send(request, context, offer)
         used = pooled._copies_used
         await finish(
             pooled, request, context, copies.route(signature, used) if copies and used else None
