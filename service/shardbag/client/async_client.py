@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from shardbag.base.context import CallContext
@@ -32,6 +33,7 @@ class AsyncClient:
     lookups go straight to the shards. `model`, if given, must be the served model's name.
     `transport="grpcio"` costs more CPU, but can go through an HTTP proxy.
     `local_bytes` bounds the copies of small tables that it pools itself; 0 turns them off.
+    A deep copy or a pickle connects by itself. A pickle has the token only with `pickle_token`.
     """
 
     # Defaults, since `__del__` also runs after a constructor that raised.
@@ -51,6 +53,7 @@ class AsyncClient:
         max_pending: int = DEFAULT_MAX_PENDING,
         transport: Transport = "builtin",
         local_bytes: int | None = None,
+        pickle_token: bool = False,
     ) -> None:
         self._security = Security(tls, token)
         names = list(address) if isinstance(address, list | tuple) else [str(address)]
@@ -58,7 +61,7 @@ class AsyncClient:
         self._timeout = as_timeout(timeout)
         self._is_direct, self._transport = direct, as_transport(transport)
         self._options = make_options(model, None, None, dtype, False)
-        self._max_pending = max_pending
+        self._max_pending, self._pickle_token = max_pending, pickle_token
         self._local_bytes = None if local_bytes is None else as_count(local_bytes, "local_bytes")
 
     async def lookup(
@@ -112,6 +115,20 @@ class AsyncClient:
 
     def __del__(self) -> None:
         self._close_soon()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_session": None, "_is_closed": False}
+        if not self._pickle_token:
+            state["_security"] = replace(self._security, token=None)
+        return state
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__(), _security=self._security)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     def _options_for(self, version: Any, tables: Any, dtype: Any, allow_partial: Any) -> Options:
         if version is None and tables is None and dtype is None and not allow_partial:

@@ -29,6 +29,7 @@ class Client:
         max_pending: int = DEFAULT_MAX_PENDING,
         transport: Transport = "builtin",
         local_bytes: int | None = None,
+        pickle_token: bool = False,
     ) -> None:
         self._client = AsyncClient(
             address,
@@ -41,6 +42,7 @@ class Client:
             max_pending=max_pending,
             transport=transport,
             local_bytes=local_bytes,
+            pickle_token=pickle_token,
         )
 
     def lookup(
