@@ -143,7 +143,8 @@ class Fanout:
         version, route = request.version, request.route
         in_blocks = request.reply_bytes >= _BLOCKS_FROM_BYTES * request.members
         one_id_keys = route.one_id_keys(request) if in_blocks and version.serves_rows else None
-        shortcuts = Shortcuts(local_tables, in_blocks, one_id_keys)
+        stacks_sequences = route.has_many_short_sequences(request)
+        shortcuts = Shortcuts(local_tables, in_blocks, one_id_keys, stacks_sequences)
         if shortcuts != NO_SHORTCUTS:
             route = route.variant(shortcuts)
         if route.takes_turns and route.kernel_calls:

@@ -1,5 +1,6 @@
 """Put the shards' sums together into the answer."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,9 +45,13 @@ def merge(
         values, groups = filled[0], None
     pooled = Pooled(route.keys[:], route.dims[:], values, version, missing, {}, groups)
     pooled._stored = route.stored_sequences or None
-    for i, (lengths, inverse) in enumerate(request.sequences):
-        rows = filled[len(route.positions) + i]
-        rows = rows if inverse is None else rows.take(inverse, axis=0)
+    for i, (lengths, inverse, count) in enumerate(request.sequences):
+        if route.stacks_sequences:
+            column, dim = route.groups[-1].columns[i], route.groups[-1].dims[i]
+            rows = filled[-1][:count, column : column + dim].copy()
+        else:
+            rows = filled[len(route.positions) + i]
+            rows = rows if inverse is None else rows.take(inverse, axis=0)
         pooled.sequences[route.sequences[i].name] = SequenceOutput(rows, lengths)
     return pooled
 
@@ -63,7 +68,8 @@ def _matrix(
         values = _fill(group, blocks, size, request, missing)
     if group.half and group.outputs and group.outputs[0].table.pooling == "none":
         if not native.are_finite(values):
-            refuse_overflow(group.names[0], None)
+            column = np.argmin(np.isfinite(values).all(axis=0))
+            refuse_overflow(group.names[bisect_right(group.columns, column) - 1], None)
     elif group.half:
         check_fits_fp16(values, group.names, group.dims)
     return values

@@ -24,6 +24,8 @@ class SequenceLayout(NamedTuple):
     lengths: Integers
     inverse: Integers | None
     """If each distinct id is looked up once: the looked-up row for each id."""
+    stacked_rows: int = 0
+    """If it is stacked with others: how many of the rows are its own, and not padding."""
 
 
 class Prepared(NamedTuple):
@@ -51,6 +53,9 @@ def prepare(route: Route, request: Request) -> Prepared:
         offsets.append(batch.offsets)
         if rewrite.policy.drops_ids:
             prepared.skipped.extend(zip(rewrite.outputs, skipped.tolist(), strict=True))
+    if route.stacks_sequences:
+        _stack_sequences(route, prepared)
+        return prepared
     for output in route.sequences:
         source, key = prepared.parts[output.part], output.key
         start, stop = offsets[output.part][[key * source.batch_size, (key + 1) * source.batch_size]]
@@ -60,6 +65,23 @@ def prepare(route: Route, request: Request) -> Prepared:
         offsets.append(np.arange(len(ids) + 1))
         prepared.sequences.append(SequenceLayout(source._lengths_of(key).astype(np.int32), inverse))
     return prepared
+
+
+def _stack_sequences(route: Route, prepared: Prepared) -> None:
+    """Add one part for all of them. Empty bags fill each up to the longest."""
+    runs = []
+    for output in route.sequences:
+        source, key = prepared.parts[output.part], output.key
+        start_of, size = prepared.offsets[output.part].item, source.batch_size
+        runs.append(source.values[start_of(key * size) : start_of((key + 1) * size)])
+        lengths = source._lengths_of(key).astype(np.int32)
+        prepared.sequences.append(SequenceLayout(lengths, None, len(runs[-1])))
+    counts = np.array([len(run) for run in runs])
+    longest, names = int(counts.max()), tuple([output.name for output in route.sequences])
+    is_id = (np.arange(longest) < counts[:, None]).ravel().astype(np.int32)
+    part = JaggedBatch._unchecked(names, np.concatenate(runs), is_id, None, longest)
+    prepared.parts.append(part)
+    prepared.offsets.append(part.offsets)
 
 
 def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:

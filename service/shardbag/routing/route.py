@@ -17,6 +17,9 @@ from shardbag.routing.selection import SelectedOutput, select_outputs
 from shardbag.routing.shortcuts import NO_SHORTCUTS, Shortcuts, is_smaller_stored
 
 _CACHED_VARIANTS = 8
+# A kernel call for each sequence costs about as much as moving this many bytes of its rows.
+_SHORT_SEQUENCE_BYTES = 2**16
+_FEWEST_TO_STACK = 4
 
 
 class Route:
@@ -27,6 +30,7 @@ class Route:
 
     Outputs find their bags in a list of parts, which `prepare` makes: the request's own, then one
     for each rewrite, then one for each sequence output, in which each id is a bag by itself.
+    If `stacks_sequences`, those last parts are one, with a key for each sequence.
     """
 
     def __init__(
@@ -78,11 +82,15 @@ class Route:
         self.positions = [[position[output.name] for output in each] for each in members]
         """For each group of pooled outputs: their positions in `keys`."""
 
-        # A sequence has a row for each id, so it is a group by itself.
+        # A sequence has a row for each id, so it is a group by itself, unless they are stacked.
         self.sequences = [rewritten[o.name] for o in remote.values() if o.table.pooling == "none"]
         self.stored_sequences = {o.name: stored[o.name] for o in self.sequences if o.name in stored}
-        for part, output in enumerate(self.sequences, len(signature.keys) + len(self.rewrites)):
-            members.append([output._replace(part=part, key=0)])
+        self.stacks_sequences = shortcuts.stacks_sequences and bool(self.sequences)
+        numbered, first = list(enumerate(self.sequences)), len(signature.keys) + len(self.rewrites)
+        if self.stacks_sequences:
+            members.append([output._replace(part=first, key=n) for n, output in numbered])
+        else:
+            members += [[output._replace(part=first + n, key=0)] for n, output in numbered]
         self.groups = [
             OutputGroup(index, each, plan, pieces, half, bool(each) and each[0].name in stored)
             for index, each in enumerate(members)
@@ -96,6 +104,7 @@ class Route:
             for output in outputs
             if output.table.pooling == "none"
         ]
+        self._sequence_parts = {part for part, _, _ in self._row_bytes}
 
     def variant(self, shortcuts: Shortcuts) -> "Route":
         """This route with shortcuts. The last few are kept."""
@@ -119,9 +128,27 @@ class Route:
     def reply_bytes(self, request: Request) -> int:
         """The bytes of the answer's values. A variable batch counts as if it were expanded."""
         total = request.largest_batch * self._sample_bytes
-        for part, key, row_bytes in self._row_bytes:
-            total += int(request.parts[part]._lengths_of(key).sum()) * row_bytes
+        if self._row_bytes:
+            counts = zip(self._sequence_counts(request), self._row_bytes, strict=True)
+            total += sum([count * row_bytes for count, (_, _, row_bytes) in counts])
         return total
+
+    def has_many_short_sequences(self, request: Request) -> bool:
+        """For `Shortcuts`. A model with an nn.Embedding for each field asks for such sequences."""
+        if len(self._row_bytes) < _FEWEST_TO_STACK:
+            return False
+        counts = self._sequence_counts(request)
+        longest, widths = max(counts), [row_bytes for _, _, row_bytes in self._row_bytes]
+        padding = sum([(longest - n) * width for n, width in zip(counts, widths, strict=True)])
+        room = _SHORT_SEQUENCE_BYTES * len(counts)
+        return longest * sum(widths) <= room and 8 * padding <= room
+
+    def _sequence_counts(self, request: Request) -> list[int]:
+        by_part = {
+            part: request.parts[part].lengths.reshape(len(request.parts[part].keys), -1).sum(1)
+            for part in self._sequence_parts
+        }
+        return [by_part[part].item(key) for part, key, _ in self._row_bytes]
 
 
 def _keys_that_may_be_stored(

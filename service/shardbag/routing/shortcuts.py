@@ -18,11 +18,15 @@ class Shortcuts(NamedTuple):
     one_id_keys: tuple[bytes, ...] | None = None
     """For each part, a flag for each key: none of its bags has more than one id. If this is set,
     those bags and sequences travel as stored rows, where `is_smaller_stored`."""
+    stacks_sequences: bool = False
+    """The sequences are short, so they are looked up side by side, padded to the longest."""
 
     def stored_form(self, output: SelectedOutput, half: bool) -> StoredForm | None:
         """None for an output that travels as sums."""
         table = output.table
         if self.one_id_keys is None or not is_smaller_stored(output, half):
+            return None
+        if table.pooling == "none" and self.stacks_sequences:
             return None
         if table.pooling != "none" and not self.one_id_keys[output.part][output.key]:
             return None
