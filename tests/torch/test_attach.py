@@ -327,7 +327,7 @@ def test_a_lone_collection_may_order_its_tables_and_features_freely(local, clien
 
 
 MISMATCHES = {
-    "num_embeddings = 40 in the model, but 41": lambda: bags(("user", 40, 8, ["user"], "SUM")),
+    "num_embeddings = 42 in the model, but 41": lambda: bags(("user", 42, 8, ["user"], "SUM")),
     "embedding_dim = 4": lambda: bags(("user", 41, 4, ["user"], "SUM")),
     "pooling = mean": lambda: bags(("user", 41, 8, ["user"], "MEAN")),
     "is_weighted = False": lambda: bags(("tags", 31, 4, ["tags"], "SUM")),

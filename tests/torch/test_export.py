@@ -66,7 +66,7 @@ def test_rows_keep_their_precision_unless_asked(tmp_path):
 
 class Scaled(nn.Embedding):
     def forward(self, ids):
-        return 2 * super().forward(ids)
+        return torch.nn.functional.embedding(ids, self.weight.exp())
 
 
 class Decaying(PositionWeightedModule):
@@ -82,7 +82,6 @@ def with_nan():
 REFUSED = {
     "max_norm": lambda: nn.Embedding(10, 4, max_norm=1),
     "mode='max'": lambda: nn.EmbeddingBag(10, 4, mode="max"),
-    "padding_idx": lambda: nn.EmbeddingBag(10, 4, padding_idx=0),
     "overrides the forward": lambda: Scaled(10, 4),
     "parametrization": lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(10, 4)),
     "torch.float64": lambda: nn.Embedding(10, 4, dtype=torch.float64),
@@ -94,7 +93,11 @@ REFUSED = {
     "uses a Decaying": lambda: FeatureProcessedEmbeddingBagCollection(
         bags(TABLE, weighted=True), {"f": Decaying(3)}
     ),
-    "rows alone": lambda: quantize_inference_model(nn.Sequential(bags(TABLE)))[0],
+    "rows alone": lambda: torch.ao.nn.quantized.EmbeddingBag(10, 4),
+    "is INT2": lambda: quantize_inference_model(
+        nn.Sequential(bags(("t", 10, 16, ["f"], "SUM"))),
+        per_table_weight_dtype={"t": torch.quint2x4},
+    )[0],
     "FusedEmbeddingBagCollection": lambda: fuse_embedding_optimizer(
         bags(TABLE), torch.optim.SGD, {"lr": 0.1}, torch.device("cpu")
     ),

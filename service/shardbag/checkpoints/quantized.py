@@ -150,14 +150,20 @@ def _read_packed(
     table: str, layout: Layout, parts: Sequence[MatrixReader], start: int, stop: int
 ) -> NDArray[Any]:
     saved = np.hstack([read(start, stop).view(np.uint8) for read in parts])
-    # The checkpoint's padding may hold anything; ours is zeros.
-    packed = np.zeros((stop - start, row_bytes(*layout)), np.uint8)
+    return as_stored(table, layout, saved, np.arange(start, stop))
+
+
+def as_stored(
+    table: str, layout: Layout, saved: NDArray[Any], row_ids: NDArray[Any]
+) -> NDArray[np.uint8]:
+    """FBGEMM's rows as ours. Its padding may hold anything, and ours is zeros."""
+    packed = np.zeros((len(saved), row_bytes(*layout)), np.uint8)
     packed[:, : layout.width()] = saved[:, : layout.width()]
     floats = packed.view("<f4" if layout.dtype == "fp32" else "<f2")
     is_finite = np.isfinite(floats if layout.dtype in _FLOATS else floats[:, :2]).all(axis=1)
     if not is_finite.all():
         raise InvalidModel(
-            f"table {table!r}: row {start + is_finite.argmin()} holds a NaN or an infinity; "
+            f"table {table!r}: row {row_ids[is_finite.argmin()]} holds a NaN or an infinity; "
             "only finite values can be served"
         )
     return packed

@@ -29,6 +29,8 @@ class IdPolicy(NamedTuple):
     """The rows may be divided among shards. Any table may be replicated."""
     takes_updates: bool = True
     """A row update may replace some of the rows."""
+    can_grow: bool = False
+    """An id keeps its row when the table gains rows."""
 
     @property
     def takes_any_id(self) -> bool:
@@ -56,8 +58,8 @@ class IdPolicy(NamedTuple):
 
 
 ID_POLICIES: dict[IdPolicyName, IdPolicy] = {
-    "exact": IdPolicy("exact", "caller"),
-    "skip": IdPolicy("skip", "router", drops_ids=True),
+    "exact": IdPolicy("exact", "caller", can_grow=True),
+    "skip": IdPolicy("skip", "router", drops_ids=True, can_grow=True),
     "modulo": IdPolicy("modulo", "router"),
     "modulo_unsigned": IdPolicy("modulo_unsigned", "router"),
     "zch": IdPolicy("zch", "shard", has_id_map=True, can_be_cut=False, takes_updates=False),

@@ -5,6 +5,7 @@ from shardbag.torch.exporting import export
 from shardbag.torch.publishing.publisher import Publisher
 from shardbag.torch.remote.service import one_version
 from shardbag.torch.remote.torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
+from shardbag.torch.splitting.halves import split
 
 __all__ = [
     "Publisher",
@@ -13,4 +14,5 @@ __all__ = [
     "attach",
     "export",
     "one_version",
+    "split",
 ]

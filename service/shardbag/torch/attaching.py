@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,12 +10,17 @@ from torch import nn
 from shardbag.base.errors import InvalidModel
 from shardbag.client.sync_client import Client
 from shardbag.torch.collection import Collection, is_sharded, label, lineage
+from shardbag.torch.example import as_arguments
 from shardbag.torch.finding import find_modules, match_names, name_tables
+from shardbag.torch.prefetch.prefetcher import prefetch_like
 from shardbag.torch.probe import check_lookup, dropped_hooks
 from shardbag.torch.remote.module import Remote
 from shardbag.torch.remote.plain import RemoteEmbedding, RemoteEmbeddingBag
 from shardbag.torch.remote.service import Service, make_one_pass
+from shardbag.torch.remote.subclass import serve_subclass
 from shardbag.torch.remote.torchrec import RemoteEmbeddingBagCollection, RemoteEmbeddingCollection
+from shardbag.torch.report import MoveReport, deliver, make_report
+from shardbag.torch.subclass_probe import check_subclass
 
 
 def attach(
@@ -24,6 +29,8 @@ def attach(
     *,
     version: int | None = None,
     exclude: Sequence[str] = (),
+    example: Any = None,
+    report: Callable[[MoveReport], object] | None = None,
 ) -> nn.Module:
     """Swap the model's embedding modules for remote ones, in place, and return the model.
 
@@ -33,31 +40,62 @@ def attach(
 
     `address` is a router's, or a `Client` with options of your own. Without `version`, each
     forward pass uses the current one. `exclude` lists the paths of modules that stay local.
+
+    `example` is a tuple of arguments for the model, which is run on them once. A forward pass
+    then makes one call for the lookups of all its modules. `report`, such as `print`, is given
+    what was moved and what was left.
     """
     found = find_modules(model, exclude)
     remotes = [_stand_in(each.what) for each in found]
-    if with_tables := [remote for remote in remotes if remote.tables]:
-        service = Service(address if isinstance(address, Client) else Client(address), version)
-        served = service.first
-        names = match_names(name_tables(with_tables), served.schema, exclude, repr(served.name))
-        bindings = [
-            remote.bind(service, served, each)
-            for remote, each in zip(with_tables, names, strict=True)
-        ]
-        for remote, binding in zip(with_tables, bindings, strict=True):
-            remote.binding = binding
+    _bind([remote for remote in remotes if remote.tables], address, version, exclude)
+    served = {
+        each.what.path: remote.binding.tables
+        for each, remote in zip(found, remotes, strict=True)
+        if remote.binding
+    }
+    local = [each.what for each in found if isinstance(each.what, Collection)]
+    summary = make_report(
+        "attach", model, [(each, served.get(each.path, [])) for each in local], exclude
+    )
 
     for each, remote in zip(found, remotes, strict=True):
-        for ancestors, name in each.places:
-            if not ancestors:
-                return remote
-            _swap(ancestors[-1], name, remote)
-            # Every ancestor, since a caller may run one tower of a model alone.
+        if isinstance(each.what, Collection) and each.what.subclass is not None:
+            serve_subclass(each.what, each.what.subclass, remote)
+            make_one_pass(each.what.subclass)
+        elif each.places[0].ancestors:
+            for ancestors, name in each.places:
+                _swap(ancestors[-1], name, remote)
+            if isinstance(each.what, Collection):
+                _rebind_methods(model, each.what.module, remote)
+        else:
+            model = remote
+        # Every ancestor, since a caller may run one tower of a model alone.
+        for ancestors, _ in each.places:
             for ancestor in ancestors:
                 make_one_pass(ancestor)
-        if not isinstance(each.what, Remote):
-            _rebind_methods(model, each.what.module, remote)
+    deliver(summary, report)
+    if example is not None:
+        prefetch_like(model, as_arguments(example))
     return model
+
+
+def _bind(
+    remotes: list[Remote],
+    address: str | Sequence[str] | Client,
+    version: int | None,
+    exclude: Sequence[str],
+) -> None:
+    """Binds all of them, or none."""
+    if not remotes:
+        return
+    service = Service(address if isinstance(address, Client) else Client(address), version)
+    served = service.first
+    names = match_names(name_tables(remotes), served.schema, exclude, repr(served.name))
+    bindings = [
+        remote.bind(service, served, each) for remote, each in zip(remotes, names, strict=True)
+    ]
+    for remote, binding in zip(remotes, bindings, strict=True):
+        remote.binding = binding
 
 
 def _swap(parent: Any, name: str, remote: Remote) -> None:
@@ -92,6 +130,7 @@ def _stand_in(what: Collection | Remote) -> Remote:
                 RuntimeWarning,
                 stacklevel=1,
             )
+    check_subclass(what)
     if what.is_plain:
         return RemoteEmbeddingBag(what) if what.is_pooled else RemoteEmbedding(what)
     return RemoteEmbeddingBagCollection(what) if what.is_pooled else RemoteEmbeddingCollection(what)

@@ -6,7 +6,15 @@ from shardbag.base.errors import InvalidModel
 from shardbag.model.schema import Schema, Table
 
 
-def check_table(own: Table, name: str, schema: Schema, where: str, *, is_plain: bool) -> Table:
+def check_table(
+    own: Table,
+    name: str,
+    schema: Schema,
+    where: str,
+    *,
+    is_plain: bool,
+    may_have_grown: bool = False,
+) -> Table:
     """Give table `name` of `schema`. Its dtype and its policy for raw ids are free.
 
     A plain nn module has no feature names, and only its callers know whether it is weighted.
@@ -23,10 +31,15 @@ def check_table(own: Table, name: str, schema: Schema, where: str, *, is_plain: 
         )
     features = served.feature_names[:1] if is_plain else own.feature_names
     theirs = _facts(served, features)
+    has_grown = may_have_grown and served.num_embeddings > own.num_embeddings
+    if has_grown and served.id_policy.can_grow:
+        theirs["num_embeddings"] = own.num_embeddings
     for fact, ours in _facts(own, own.feature_names).items():
         if ours != theirs[fact] and not (is_plain and fact == "is_weighted"):
+            why = f"; with ids: {served.ids}, more rows would move its ids to other rows"
             raise InvalidModel(
                 f"table {name!r} has {fact} = {ours} in the model, but {theirs[fact]} in {where}"
+                + (why if has_grown and fact == "num_embeddings" else "")
             )
     return served
 

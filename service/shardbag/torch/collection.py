@@ -15,7 +15,8 @@ from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.base.names import first_repeated
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
-from shardbag.torch.overrides import check_methods, check_weight
+from shardbag.torch.overrides import check_methods, check_weight, plain_part
+from shardbag.torch.quantized import QuantizedRows, quantized_rows
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,18 @@ class Collection:
     is_pooled: bool
     zch: dict[str, Any] = field(default_factory=dict)
     """The managed-collision module of each ZCH table."""
+    quantized: dict[str, QuantizedRows] = field(default_factory=dict)
+    """The rows of each table of a quantized collection."""
+    subclass: Any = None
+    """A module whose own `forward` does more than the lookup. `module` is then its plain part."""
 
     @property
     def is_plain(self) -> bool:
         return isinstance(self.module, nn.Embedding | nn.EmbeddingBag)
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self.module.padding_idx if self.is_plain else None
 
     def weights(self) -> dict[str, Any]:
         """Each table's tensor. Only the state dict shows a sharded one, and flushes its caches."""
@@ -45,6 +54,11 @@ class Collection:
         state = self.holder.state_dict()
         return {table.name: state[f"{group}.{table.name}.weight"] for table in self.tables}
 
+    def tensors(self) -> list[Tensor]:
+        """All that the module keeps in memory."""
+        packed = [rows.packed for rows in self.quantized.values()]
+        return packed or [*self.module.parameters(), *self.module.buffers()]
+
     def id_map(self, table: str) -> IdMap:
         remapper = self.zch[table]
         raw_ids, rows = remapper._mch_sorted_raw_ids, remapper._mch_remapped_ids_mapping
@@ -54,6 +68,9 @@ class Collection:
 def describe(path: str, module: nn.Module) -> Collection | None:
     """None for a module that is not an embedding module, though it may contain some."""
     with refusing(path, module):
+        for name, kind in lineage(module).items():
+            if name in _EXTENSIBLE and type(module).forward is not kind.forward:
+                return replace(_READERS[name](path, plain_part(module, kind)), subclass=module)
         return _describe(path, module)
 
 
@@ -89,8 +106,9 @@ def _describe(path: str, module: nn.Module) -> Collection | None:
             return read(path, module)
         if name.startswith(_UNSERVED):
             raise InvalidModel(
-                "its rows alone do not give its results; what can be served is TorchRec's float "
-                "collections (plain, position-weighted or ZCH), nn.EmbeddingBag and nn.Embedding"
+                "its rows alone do not give its results; what can be served is TorchRec's "
+                "collections (plain, position-weighted, ZCH or quantized), nn.EmbeddingBag and "
+                "nn.Embedding"
             )
     return None
 
@@ -107,11 +125,8 @@ def _check_options(module: Any) -> None:
     if module.max_norm is not None:
         raise InvalidModel("max_norm rescales rows as they are read")
     check_weight(module)
-    if isinstance(module, nn.EmbeddingBag):
-        if module.mode == "max":
-            raise InvalidModel("mode='max' is not served; sum and mean are")
-        if module.padding_idx is not None:
-            raise InvalidModel("padding_idx is not served; leave the padding out of the bags")
+    if isinstance(module, nn.EmbeddingBag) and module.mode == "max":
+        raise InvalidModel("mode='max' is not served; sum and mean are")
 
 
 def _bags(path: str, module: Any) -> Collection:
@@ -146,6 +161,7 @@ def _check_against_config(inner: Any, table: Table, features: tuple[str, ...]) -
         ("pooling", found.tables[0].pooling, table.pooling),
         ("shape", tuple(inner.weight.shape), (table.num_embeddings, table.embedding_dim)),
         ("features", features, table.feature_names),
+        ("padding_idx", inner.padding_idx if found.is_pooled else None, None),
         ("include_last_offset", getattr(inner, "include_last_offset", True), True),
     ):
         if actual != configured:
@@ -162,11 +178,28 @@ def _table(config: Any, pooling: Any, is_weighted: bool) -> Table:
     return Table(config.name, *shape, tuple(config.feature_names), pooling, is_weighted)
 
 
+def _quantized(path: str, module: Any) -> Collection:
+    is_pooled = hasattr(module, "embedding_bags")
+    # It groups its tables by kernel, and gives its outputs in that order.
+    configs = [config for group in module._key_to_tables.values() for config in group]
+    tables = [
+        _table(config, config.pooling.value.lower(), module._is_weighted)
+        if is_pooled
+        else _table(config, "none", False)
+        for config in configs
+    ]
+    rows = quantized_rows(module)
+    stored = tuple(replace(table, dtype=rows[table.name].layout.dtype) for table in tables)
+    return Collection(path, module, stored, module, is_pooled, quantized=rows)
+
+
 def _wrapped(path: str, module: Any, inner: nn.Module) -> Collection:
     with error_prefix(f"in its {type(inner).__name__},"):
         collection = _describe(path, inner)
     if collection is None:
         raise InvalidModel(f"it wraps a {type(inner).__name__}, which is no embedding collection")
+    if collection.quantized:
+        raise InvalidModel("it wraps a quantized collection, which is served only on its own")
     return replace(collection, module=module)
 
 
@@ -235,11 +268,17 @@ def _require(module: nn.Module, name: str) -> None:
 
 _LOCAL, _SHARDED = "torchrec.modules.", "torchrec.distributed."
 
-_READERS: dict[str, Callable[[str, Any], Collection]] = {
+# A subclass of one of these may have a `forward` of its own, around the plain lookup.
+_EXTENSIBLE: dict[str, Callable[[str, Any], Collection]] = {
     "torch.nn.modules.sparse.Embedding": _plain,
     "torch.nn.modules.sparse.EmbeddingBag": _plain,
     f"{_LOCAL}embedding_modules.EmbeddingBagCollection": _bags,
     f"{_LOCAL}embedding_modules.EmbeddingCollection": _sequences,
+}
+
+_READERS = _EXTENSIBLE | {
+    "torchrec.quant.embedding_modules.EmbeddingBagCollection": _quantized,
+    "torchrec.quant.embedding_modules.EmbeddingCollection": _quantized,
     f"{_LOCAL}fp_embedding_modules.FeatureProcessedEmbeddingBagCollection": _position_weighted,
     f"{_LOCAL}mc_embedding_modules.BaseManagedCollisionEmbeddingCollection": _zch,
     f"{_SHARDED}embeddingbag.ShardedEmbeddingBagCollection": _bags,

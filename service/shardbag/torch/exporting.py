@@ -1,7 +1,7 @@
 """`export`: a model's tables, as the next version in a model directory."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,11 @@ from shardbag.store.packing import chunk_ranges, pack_rows
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, name_tables
 from shardbag.torch.probe import check_lookup
+from shardbag.torch.quantized import QuantizedRows
 from shardbag.torch.ranks import Ask, Ranks
+from shardbag.torch.report import MoveReport, deliver, make_report
 from shardbag.torch.rows import LocalRows, LocalTable, RowGatherer
+from shardbag.torch.subclass_probe import check_subclass
 
 PerTable = str | Mapping[str, str] | None
 
@@ -38,6 +41,7 @@ def export(
     ids: PerTable = None,
     weighted: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    report: Callable[[MoveReport], object] | None = None,
 ) -> int:
     """Write the model's tables as the next version, and return its number.
 
@@ -45,42 +49,58 @@ def export(
 
     `dtype` and `ids` are one value for all tables, or a dict by table name. `weighted` lists the
     nn.EmbeddingBags that get `per_sample_weights`, and `exclude` the modules to leave out, both by
-    their paths in the model.
+    their paths in the model. `report`, such as `print`, is given what was moved and what was left.
     """
     ranks, local = Ranks(model), LocalRows()
     id_maps: dict[str, IdMap] = {}
+    quantized: dict[str, QuantizedRows] = {}
+    reports: list[MoveReport] = []
 
     def prepare() -> tuple[Schema, dict[str, LocalTable]]:
         collections = find_collections(model, exclude)
         _check_weighted(collections, weighted)
-        tables = []
+        tables, moved = [], []
         for collection, names in zip(collections, name_tables(collections), strict=True):
             _warn_of_misdivided_outputs(collection)
-            weights = collection.weights()
+            weights = {} if collection.quantized else collection.weights()
             for name, _, own in names:
                 table = replace(own, name=name, is_weighted=own.is_weighted or name in weighted)
-                local.add(table, weights[own.name])
+                if collection.quantized:
+                    quantized[name] = collection.quantized[own.name]
+                else:
+                    local.add(table, weights[own.name])
                 if own.name in collection.zch:
                     id_maps[name] = collection.id_map(own.name)
                 tables.append(table)
             check_lookup(collection)
+            check_subclass(collection)
+            moved.append((collection, tables[len(tables) - len(names) :]))
+        reports.append(make_report("export", model, moved, exclude))
         return _schema(tables, local.held, dtype, ids), local.held
 
     schemas, held = zip(*ranks.each(prepare), strict=True)
     for rank, schema in enumerate(schemas):
         if schema != schemas[0]:
             raise InvalidModel(f"ranks 0 and {rank} differ in their tables or in export's options")
-    reader = RowGatherer(schemas[0].tables, held)
+    reader = RowGatherer([t for t in schemas[0].tables if t.name not in quantized], held)
 
     def write(ask: Ask) -> int:
         def packed(table: Table) -> Iterator[NDArray[np.uint8]]:
             for start, stop in chunk_ranges(table):
-                rows = reader.read(ask, table, np.arange(start, stop))
-                yield pack_rows(rows, table.dtype, table=table.name, first_row=start)
+                wanted, source = np.arange(start, stop), quantized.get(table.name)
+                if (
+                    source and source.layout.dtype == table.dtype
+                ):  # Quantizing again would round again.
+                    yield source.stored(wanted)
+                else:
+                    rows = source.values(wanted) if source else reader.read(ask, table, wanted)
+                    yield pack_rows(rows, table.dtype, table=table.name, first_row=start)
 
         return ModelDirectory(model_dir).publish(schemas[0], packed, id_maps=id_maps).version
 
-    return ranks.lead(write, lambda question: local.answer(question, ranks.rank))
+    version = ranks.lead(write, lambda question: local.answer(question, ranks.rank))
+    deliver(reports[0], report)
+    return version
 
 
 def _check_weighted(collections: Sequence[Collection], weighted: Sequence[str]) -> None:
@@ -127,11 +147,14 @@ def _schema(
             raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(_ID_CHOICES)}")
     chosen = []
     for table in tables:
-        name, trained_as = table.name, held[table.name].dtype
-        if name not in dtypes and trained_as not in _KEPT_AS:
-            raise InvalidModel(f"table {name!r} is {trained_as}; pass dtype='fp32' to narrow it")
-        stored_as = dtypes[name] if name in dtypes else _KEPT_AS[trained_as]
-        chosen.append(replace(table, dtype=stored_as, ids=policies.get(name, table.ids)))  # type: ignore[arg-type]
+        name = table.name
+        if name in dtypes or name not in held:  # A quantized table has its dtype already.
+            stored_as = dtypes.get(name, table.dtype)
+        elif (stored_as := _KEPT_AS.get(held[name].dtype)) is None:
+            raise InvalidModel(
+                f"table {name!r} is {held[name].dtype}; pass dtype='fp32' to narrow it"
+            )
+        chosen.append(replace(table, dtype=stored_as, ids=policies.get(name, table.ids)))
     return Schema(tuple(chosen))
 
 

@@ -11,6 +11,7 @@ from shardbag.base.errors import InvalidModel
 from shardbag.model.schema import Schema, Table
 from shardbag.torch.collection import Collection, describe, lineage
 from shardbag.torch.remote.module import Remote
+from shardbag.torch.remote.subclass import ServedSubclass
 
 # Wrappers add nothing to a path, so that a table has one name in training and in serving.
 _WRAPPERS = {
@@ -62,11 +63,13 @@ def find_modules(model: nn.Module, exclude: Sequence[str]) -> list[Found]:
             excluded.add(path)
         elif module in found:
             found[module].places.append(place)
-        elif what := module if isinstance(module, Remote) else describe(path, module):
-            found[module] = Found(what, [place])
         else:
+            what = _what_is(path, module)
+            if what is not None:
+                found[module] = Found(what, [place])
             for child_path, name, child in _children(path, module):
-                visit(child_path, child, Place((*place.ancestors, module), name))
+                if what is None or _is_added_by_subclass(what, name):
+                    visit(child_path, child, Place((*place.ancestors, module), name))
 
     visit("", model, Place((), ""))
     for path in exclude:
@@ -76,6 +79,18 @@ def find_modules(model: nn.Module, exclude: Sequence[str]) -> list[Found]:
                 f"the embedding modules are {[each.what.path for each in found.values()]}"
             )
     return list(found.values())
+
+
+def _what_is(path: str, module: nn.Module) -> Collection | Remote | None:
+    if isinstance(module, Remote):
+        return module
+    return None if isinstance(module, ServedSubclass) else describe(path, module)
+
+
+def _is_added_by_subclass(what: Collection | Remote, child: str) -> bool:
+    if isinstance(what, Remote) or what.subclass is None:
+        return False
+    return child not in what.module._modules
 
 
 def find_collections(model: nn.Module, exclude: Sequence[str]) -> list[Collection]:
@@ -120,6 +135,17 @@ def match_names(
                     "pass the whole model that was exported, not a part of it"
                 )
     return [[name_of(named) for named in tables] for tables in modules]
+
+
+def excluded_modules(model: nn.Module, exclude: Sequence[str]) -> dict[str, nn.Module]:
+    def visit(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if path in exclude:
+            yield path, module
+        elif not path or any(each.startswith(f"{path}.") for each in exclude):
+            for child_path, _, child in _children(path, module):
+                yield from visit(child_path, child)
+
+    return dict(visit("", model))
 
 
 def _is_within(path: str, parents: Sequence[str] | set[str]) -> bool:

@@ -25,18 +25,21 @@ _LOOKUP_METHODS = (
 _DISTRIBUTED = ("torch.distributed.", "torchrec.distributed.")
 
 
-def check_methods(module: nn.Module, kind: type) -> None:
+def check_methods(module: nn.Module, kind: type, *, may_override_forward: bool = False) -> None:
     """Refuse a module whose call does not run the code that `kind` was released with."""
     for name in (name for name in _LOOKUP_METHODS if hasattr(kind, name)):
         method = getattr(kind, name)
         own = getattr(type(module), name)
         # TorchRec's sharded classes override each other's steps to move rows between ranks.
-        if own is not method and (name == "forward" or not _home(own).startswith(_DISTRIBUTED)):
+        may_differ = (
+            may_override_forward if name == "forward" else _home(own).startswith(_DISTRIBUTED)
+        )
+        if own is not method and not may_differ:
             raise InvalidModel(f"it overrides the {name} of {kind.__name__}")
         # A patch of nn.Module itself reaches the remote module too.
         if method is not getattr(nn.Module, name, None) and not _is_torchs(_unwrapped(method)):
             raise InvalidModel(f"{kind.__name__}.{name} is patched; undo that")
-        if name in vars(module) and not _stands_for(vars(module)[name], module, method):
+        if name in vars(module) and not _stands_for(vars(module)[name], module, own):
             if hasattr(module, "_hf_hook"):
                 raise InvalidModel(
                     "accelerate has wrapped its forward; call remove_hook_from_module on it"
@@ -47,6 +50,25 @@ def check_methods(module: nn.Module, kind: type) -> None:
     compiled = module._compiled_call_impl
     if compiled is not None and not _stands_for(compiled, module, type(module)._call_impl):
         raise InvalidModel("its _compiled_call_impl is not what its own compile() makes")
+
+
+def plain_part(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
+    """A `kind` that shares the rows of a subclass, but has none of its other code or tensors."""
+    check_methods(module, kind, may_override_forward=True)
+    if issubclass(kind, nn.Embedding | nn.EmbeddingBag):
+        check_weight(module)
+    plain = object.__new__(kind)
+    vars(plain).update({name: value for name, value in vars(module).items() if name != "forward"})
+    nn.Module.__init__(plain)
+    plain.training, plain._compiled_call_impl = module.training, None
+    setattr(plain, rows_attribute(kind), getattr(module, rows_attribute(kind)))
+    return plain
+
+
+def rows_attribute(kind: type) -> str:
+    """Where a module of torch's or TorchRec's own class keeps its rows."""
+    names = {"EmbeddingBagCollection": "embedding_bags", "EmbeddingCollection": "embeddings"}
+    return names.get(kind.__name__, "weight")
 
 
 def check_weight(module: nn.Module) -> None:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from shardbag.base.errors import InvalidModel
 from shardbag.base.jagged import Integers
 from shardbag.model.schema import Schema, Table
 from shardbag.torch.collection import Collection, is_sharded, label, refusing
+from shardbag.torch.example import keeping_random_state
+from shardbag.torch.operators import written_tensors
 from shardbag.torch.overrides import name_of, user_hooks
 
 _BAG_LENGTHS = (1, 0, 3, 2, 1, 5, 1, 3)
@@ -82,35 +85,44 @@ def _inner_modules(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Modul
 def _can_run(collection: Collection) -> bool:
     return not is_sharded(collection.module) and not any(
         weight.is_meta or hasattr(weight, "device_mesh") or hasattr(weight, "local_shards")
-        for weight in collection.module.parameters()
+        for weight in collection.tensors()
     )
 
 
 def _compare(collection: Collection) -> None:
     if not collection.tables:
         return
-    weights = collection.weights()
-    first = next(iter(weights.values()))
     limits = [len(each) for table in collection.tables for each in table.position_weights if each]
     lengths = np.minimum(_BAG_LENGTHS, min(limits, default=max(_BAG_LENGTHS)))
     ids = _choose_ids(collection, int(lengths.sum()))
     # Quarters are exact in every dtype.
     scores = (np.arange(lengths.sum()) % 7 + 1) / 4
 
-    results = _run(collection, ids, lengths, scores, first)
+    results = _run(collection, ids, lengths, scores)
+    weights = {} if collection.quantized else collection.weights()
     for output in Schema(collection.tables).outputs:
         table, rows = output.table, ids[output.feature]
         if table.name in collection.zch:
             rows = collection.id_map(table.name).rows_of(rows)
-        weight = weights[table.name].detach()
-        values = weight[torch.from_numpy(rows).to(weight.device)].cpu().double()
-        pooling = _pooling_matrix(table, output.feature, lengths, scores)
+        if collection.quantized:
+            read = torch.from_numpy(collection.quantized[table.name].values(rows))
+            # Its CUDA kernel works in fp16.
+            dtype = results[output.name].dtype if results[output.name].is_cpu else torch.float16
+        else:
+            weight = weights[table.name].detach()
+            read, dtype = weight[torch.from_numpy(rows).to(weight.device)], weight.dtype
+        values = read.cpu().double()
+        is_counted = rows != (collection.padding_idx if collection.is_pooled else None)
+        pooling = _pooling_matrix(table, output.feature, lengths, scores, is_counted)
         # Rounding grows with the terms of a sum, whatever they add up to.
-        precision = torch.finfo(torch.float32 if weight.itemsize > 4 else weight.dtype)
-        slack = 4 * precision.eps * (pooling.abs() @ values.abs() + precision.tiny)
+        precision = torch.finfo(torch.float32 if dtype.itemsize > 4 else dtype)
+        terms = values.abs()
+        if collection.quantized:  # A value is a sum too, of its row's bias and a scaled code.
+            terms = terms + 2 * terms.amax(1, keepdim=True)
+        slack = 4 * precision.eps * (pooling.abs() @ terms + precision.tiny)
         expected, actual = pooling @ values, results[output.name].cpu().double()
         # A row that is not finite is refused later, by its number.
-        is_finite = expected.to(weight.dtype).isfinite()
+        is_finite = expected.to(dtype).isfinite()
         if (
             actual.shape != expected.shape
             or not ((actual - expected).abs() <= slack)[is_finite].all()
@@ -134,7 +146,9 @@ def _choose_ids(collection: Collection, count: int) -> dict[str, Integers]:
     return ids
 
 
-def _pooling_matrix(table: Table, feature: str, lengths: Integers, scores: Any) -> Tensor:
+def _pooling_matrix(
+    table: Table, feature: str, lengths: Integers, scores: Any, is_counted: Any
+) -> Tensor:
     """How much each id's row (a column) counts in each row of the output."""
     if table.pooling == "none":
         return torch.eye(len(scores), dtype=torch.float64, device="cpu")
@@ -143,41 +157,61 @@ def _pooling_matrix(table: Table, feature: str, lengths: Integers, scores: Any) 
     if by_position := table.position_weights_of(feature):
         factors = np.concatenate([by_position[:length] for length in lengths])
     if table.pooling == "mean":
-        factors = factors / lengths[bags]
-    return torch.from_numpy((bags == np.arange(len(lengths))[:, None]) * factors)
+        factors = factors / np.bincount(bags, is_counted).clip(1)[bags]
+    return torch.from_numpy((bags == np.arange(len(lengths))[:, None]) * factors * is_counted)
 
 
 def _run(
-    collection: Collection, ids: dict[str, Integers], lengths: Integers, scores: Any, like: Tensor
+    collection: Collection, ids: dict[str, Integers], lengths: Integers, scores: Any
 ) -> dict[str, Tensor]:
     """What a copy of the module gives, by output name."""
-    module = _copy_for_eval("", collection.module)
-    tensor = partial(torch.tensor, device=like.device)
+    module = copy_for_eval(collection.module)
+    with unchanged(collection.tensors()):
+        result = module(*_arguments(collection, ids, lengths, scores))
+    if collection.is_plain:
+        return {collection.tables[0].name: result}
+    result = result[0] if collection.zch else result
+    if collection.is_pooled:
+        return dict(result.to_dict())
+    return {name: jagged.values() for name, jagged in result.items()}
+
+
+def sample_arguments(collection: Collection) -> tuple[Any, ...]:
+    """A few ids, in the form in which such a module usually gets them."""
+    lengths = np.array(_BAG_LENGTHS)
+    ids = _choose_ids(collection, int(lengths.sum()))
+    arguments = _arguments(collection, ids, lengths, np.full(lengths.sum(), 0.5))
+    return (arguments[0].view(2, -1),) if collection.is_plain else arguments
+
+
+def _arguments(
+    collection: Collection, ids: dict[str, Integers], lengths: Integers, scores: Any
+) -> tuple[Any, ...]:
+    like = collection.tensors()[0]
+    tensor = partial(torch.tensor, device="cpu" if like.is_meta else like.device)
     values = tensor(np.concatenate(list(ids.values())))
-    devices = [] if like.is_cpu else [like.device]
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices, device_type=like.device.type if devices else "cpu"),
-        _ReadOnly([*collection.module.parameters(), *collection.module.buffers()]),
-    ):
-        if collection.is_plain:
-            count = len(lengths) + getattr(module, "include_last_offset", False)
-            offsets = [tensor([0, *lengths.cumsum()][:count])] if collection.is_pooled else []
-            return {collection.tables[0].name: module(values, *offsets)}
+    if collection.is_plain:
+        count = len(lengths) + getattr(collection.module, "include_last_offset", False)
+        offsets = [tensor([0, *lengths.cumsum()][:count])] if collection.is_pooled else []
+        return values, *offsets
 
-        from torchrec import KeyedJaggedTensor
+    from torchrec import KeyedJaggedTensor
 
-        weights = tensor(np.tile(scores, len(ids)), dtype=like.dtype)
-        result = module(
-            KeyedJaggedTensor(list(ids), values, weights, tensor(np.tile(lengths, len(ids))))
-        )
-        result = result[0] if collection.zch else result
-        if collection.is_pooled:
-            return dict(result.to_dict())
-        return {name: jagged.values() for name, jagged in result.items()}
+    dtype = (
+        torch.float32 if collection.quantized else next(iter(collection.weights().values())).dtype
+    )
+    weights = tensor(np.tile(scores, len(ids)), dtype=dtype)
+    return (KeyedJaggedTensor(list(ids), values, weights, tensor(np.tile(lengths, len(ids)))),)
 
 
-def _copy_for_eval(path: str, module: nn.Module) -> nn.Module:
+@contextmanager
+def unchanged(tensors: list[Tensor]) -> Iterator[None]:
+    """Refuses writes to these tensors, and puts the random state back afterwards."""
+    with torch.no_grad(), keeping_random_state(tensors), _ReadOnly(tensors):
+        yield
+
+
+def copy_for_eval(module: nn.Module, path: str = "") -> nn.Module:
     """Shares the rows, but has its own training flags, caches and small buffers."""
     twin = object.__new__(type(module))
     state = vars(twin)
@@ -188,8 +222,10 @@ def _copy_for_eval(path: str, module: nn.Module) -> nn.Module:
     state |= {"training": False, "_compiled_call_impl": None}
     if "_created_feature_order" in state:  # A ZCH collection keeps its first input's key order.
         state |= {"_created_feature_order": [False], "_features_order": []}
+    elif "_features_order" in state:  # So may a quantized one.
+        state["_features_order"] = None
     for name, buffer in module._buffers.items():
-        if buffer is not None and buffer.numel() <= _MAX_COPIED_VALUES:
+        if type(buffer) is Tensor and buffer.numel() <= _MAX_COPIED_VALUES:
             twin._buffers[name] = buffer.detach().clone()
     for hooks in ("_forward_pre_hooks", "_forward_hooks"):
         kept = list(user_hooks(state[hooks])) if path else []
@@ -198,7 +234,7 @@ def _copy_for_eval(path: str, module: nn.Module) -> nn.Module:
         }
     for name, child in module._modules.items():
         if child is not None:
-            twin._modules[name] = _copy_for_eval(f"{path}.{name}".removeprefix("."), child)
+            twin._modules[name] = copy_for_eval(child, f"{path}.{name}".removeprefix("."))
     return twin
 
 
@@ -219,14 +255,13 @@ class _ReadOnly(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._storages = {each.untyped_storage().data_ptr() for each in tensors if each.numel()}
+        held = [each for each in tensors if each.numel() and not each.is_meta]
+        self._storages = {each.untyped_storage().data_ptr() for each in held}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for position, argument in enumerate(func._schema.arguments):
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            is_written = argument.is_write and isinstance(value, Tensor)
-            if is_written and value.untyped_storage().data_ptr() in self._storages:
+        for tensor in written_tensors(func, args, kwargs):
+            if tensor.untyped_storage().data_ptr() in self._storages:
                 raise InvalidModel(
                     f"a lookup writes to its own tensors, with {func}, as a hook that rescales "
                     "rows would; do that after the optimizer's step instead"

@@ -104,6 +104,11 @@ class Publisher:
     def _find(self) -> None:
         self._collections: list[Collection] = find_collections(self._model, self._exclude)
         for collection in self._collections:
+            if collection.quantized:
+                raise InvalidModel(
+                    f"{label(collection.path, collection.module)} is quantized, so it is not "
+                    "trained; publish from the float model, or list it in exclude=[...]"
+                )
             if collection.zch:
                 raise InvalidModel(
                     f"{label(collection.path, collection.module)} has ZCH tables, whose rows mean "

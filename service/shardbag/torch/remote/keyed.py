@@ -1,5 +1,6 @@
 """Takes the keys that one collection reads out of a KeyedJaggedTensor, which may have more."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ class MissingFeature(InvalidRequest, KeyError):
     """A KeyError too, since that is what TorchRec raises."""
 
     __str__ = InvalidRequest.__str__
+
+
+def is_kjt(value: Any) -> bool:
+    """Without importing TorchRec, which a model that has a KeyedJaggedTensor has done."""
+    module = sys.modules.get("torchrec.sparse.jagged_tensor")
+    return module is not None and isinstance(value, module.KeyedJaggedTensor)
 
 
 def as_kjt(features: Any) -> Any:

@@ -1,10 +1,11 @@
 """What all remote modules share: standing in for a module, and checking what answers for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from shardbag.torch.checking import check_table
 from shardbag.torch.collection import Collection
 from shardbag.torch.overrides import user_hooks
 from shardbag.torch.remote.service import Service
-from shardbag.torch.remote.tracing import TracingError
+from shardbag.torch.remote.tracing import TracingError, refuse_tracing
 
 _HOOK_OPTIONS = (
     "_forward_hooks_always_called",
@@ -34,6 +35,44 @@ class Binding(NamedTuple):
     version_uid: str
     tables: list[Table]
     outputs: list[str]
+    features: list[str]
+    """The feature of each output."""
+
+
+Reply = tuple[Pooled, list[str]]
+"""A lookup's rows, and `Binding.outputs` for the version that gave them."""
+
+Interceptor = Callable[["Remote", tuple[Any, ...]], Callable[[], Any]]
+"""Starts a call of a module with these inputs. The function that it returns gives the result."""
+
+interceptor: ContextVar[Interceptor | None] = ContextVar("shardbag_interceptor", default=None)
+
+
+@contextmanager
+def intercepting(start: Interceptor) -> Iterator[None]:
+    """In this block, remote modules leave their calls to `start`."""
+    token = interceptor.set(start)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)
+
+
+class ModuleLookup(NamedTuple):
+    """One call of a remote module: the ids to send, and how to make its result from the reply."""
+
+    module: "Remote"
+    batch: JaggedBatch | None
+    """None if the result has no values: for no tables, or on the meta device."""
+    build: Callable[..., Any]
+    """Takes the two parts of a `Reply`, or nothing if there is no batch."""
+
+    def start(self) -> Callable[[], Any]:
+        """Send it alone. The function that is returned gives the module's result."""
+        if self.batch is None:
+            return self.build
+        wait = self.module.send(self.batch)
+        return lambda: self.build(*wait())
 
 
 class Remote(nn.Module):
@@ -79,10 +118,12 @@ class Remote(nn.Module):
     def bind(self, service: Service, model: Model, names: Sequence[str]) -> Binding:
         """Refuse a version whose tables of these names are not this module's."""
         where = f"version {model.version} of {model.name!r}"
-        tables, outputs = [], []
+        tables, outputs, all_features = [], [], list[str]()
         output_of = {(out.table.name, out.feature): out.name for out in model.schema.outputs}
         for own, name in zip(self.tables, names, strict=True):
-            served = check_table(own, name, model.schema, where, is_plain=self.is_plain)
+            served = check_table(
+                own, name, model.schema, where, is_plain=self.is_plain, may_have_grown=True
+            )
             policy = served.id_policy
             if self._needs_every_id and (policy.drops_ids or policy.mapped_by == "shard"):
                 raise InvalidModel(
@@ -92,27 +133,47 @@ class Remote(nn.Module):
             tables.append(served)
             features = served.feature_names[:1] if self.is_plain else own.feature_names
             outputs += [output_of[name, feature] for feature in features]
-        return Binding(service, model.version_uid, tables, outputs)
+            all_features += features
+        return Binding(service, model.version_uid, tables, outputs, all_features)
 
-    def _send(self, batch: JaggedBatch) -> Callable[[], tuple[Pooled, list[str]]]:
-        """Start a lookup. The function that is returned gives its reply, and `Binding.outputs`."""
-        service, names = self._bound.service, [table.name for table in self._bound.tables]
-        wait = service.start(batch, names)
+    def prepare(self, *inputs: Any) -> ModuleLookup:
+        """Check the inputs of one call, in the order of `forward`'s parameters."""
+        raise NotImplementedError
 
-        def finish() -> tuple[Pooled, list[str]]:
+    def _start(self, *inputs: Any) -> Callable[[], Any]:
+        if (start := interceptor.get()) is not None:
+            return start(self, inputs)
+        return self.start_alone(inputs)
+
+    def start_alone(self, inputs: tuple[Any, ...]) -> Callable[[], Any]:
+        self.check_not_traced(inputs)
+        return self.prepare(*inputs).start()
+
+    def check_not_traced(self, inputs: tuple[Any, ...]) -> None:
+        refuse_tracing(self.path, *inputs)
+
+    def send(self, batch: JaggedBatch) -> Callable[[], Reply]:
+        """Start a lookup. The function that is returned waits for its reply."""
+        service = self.bound.service
+        wait = service.start(batch, [table.name for table in self.bound.tables])
+
+        def finish() -> Reply:
             pooled, model = wait()
-            # Any new version may have other tables, so each is checked before it is believed.
-            binding = self._bound
-            if binding.version_uid != model.version_uid or binding.service is not service:
-                binding = self.bind(service, model, names)
-                if self._bound.service is service:
-                    self.binding = binding
-            return pooled, binding.outputs
+            return pooled, self.binding_for(service, model).outputs
 
         return finish
 
+    def binding_for(self, service: Service, model: Model) -> Binding:
+        """Any new version may have other tables, so each is checked before it is believed."""
+        binding = self.bound
+        if binding.version_uid != model.version_uid or binding.service is not service:
+            binding = self.bind(service, model, [table.name for table in binding.tables])
+            if self.bound.service is service:
+                self.binding = binding
+        return binding
+
     @property
-    def _bound(self) -> Binding:
+    def bound(self) -> Binding:
         assert self.binding is not None, "attach binds every module that has tables"
         return self.binding
 
@@ -144,9 +205,13 @@ def _call_if_registered(hooks: dict[int, Any], key: int, *arguments: Any) -> Any
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     # NumPy has no bfloat16, and weights are sent as float32 anyway.
+    if tensor.dtype is torch.int64 and tensor.is_cpu:  # The usual ids, at half the cost.
+        return tensor.numpy()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
-def to_tensor(values: NDArray[Any], device: torch.device) -> Tensor:
-    """A float32 tensor that the caller may change in place."""
-    return torch.from_numpy(np.require(values, np.float32, ["C", "A", "W"])).to(device)
+def to_tensor(values: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor that the caller may change in place."""
+    if not values.flags.carray:
+        values = values.copy()
+    return torch.from_numpy(values).to(device, dtype)

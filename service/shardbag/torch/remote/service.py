@@ -1,5 +1,6 @@
 """Lookups of remote modules, kept to one version for the length of a forward pass."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,8 +39,12 @@ def one_version() -> Iterator[None]:
 def make_one_pass(module: nn.Module) -> None:
     """Put the module's forward in a `one_version` block. Hooks would not see it end on Ctrl-C."""
     forward = module.forward
-    if getattr(forward, "func", None) is not _in_one_pass:
+    if getattr(forward, "__func__", None) is nn.Module.forward:  # A container, such as a list.
+        return
+    # A wrapper around this one takes over its attributes, the mark among them.
+    if not getattr(forward, "is_one_pass", False):
         module.forward = update_wrapper(partial(_in_one_pass, forward), forward)
+        vars(module.forward)["is_one_pass"] = True
 
 
 def _in_one_pass(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -57,14 +62,17 @@ class Service:
         self._pinned = None if version is None else self.first
         self._known = [self.first]
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has a client of its own. Descriptions of versions never change."""
+        twin = copy.copy(self)
+        twin._client = copy.deepcopy(self._client, memo)
+        return twin
 
     def start(
-        self, batch: JaggedBatch, tables: Sequence[str]
+        self, batch: JaggedBatch | list[JaggedBatch], tables: Sequence[str]
     ) -> Callable[[], tuple[Pooled, Model]]:
         """Send a lookup. The function that is returned waits for it, and describes its version."""
-        number = wanted.version if (wanted := self._wanted()) else None
+        number = self.version_in_use()
         unread = [self._client._start_lookup(batch, tables=tables, version=number)]
 
         @cache
@@ -89,6 +97,10 @@ class Service:
             return pooled, model
 
         return wait
+
+    def version_in_use(self) -> int | None:
+        """The pinned version, or the one that has answered in this pass."""
+        return wanted.version if (wanted := self._wanted()) else None
 
     def _wanted(self) -> Model | None:
         return self._pinned or (_pass.get() or {}).get(self.first.id)

@@ -8,9 +8,10 @@ import torch
 
 from shardbag.base.errors import Error, InvalidRequest
 from shardbag.model.schema import Schema
+from shardbag.request.pooled import Pooled
 from shardbag.torch.collection import Collection
 from shardbag.torch.remote.keyed import as_kjt, require_keys, select_keys
-from shardbag.torch.remote.module import Remote, to_tensor
+from shardbag.torch.remote.module import ModuleLookup, Remote, interceptor, to_tensor
 from shardbag.torch.remote.tracing import refuse_tracing, uncompiled
 
 
@@ -44,6 +45,7 @@ class _RemoteCollection(Remote):
         self._names = [output.name for output in outputs]
         self._features = [output.feature for output in outputs]
         self._dims = [output.table.embedding_dim for output in outputs]
+        self._dtype = getattr(collection.module, "_output_dtype", torch.float32)
         # A ZCH collection returns a pair.
         remaps = getattr(collection.module, "_return_remapped_features", None)
         self._extra = () if remaps is None else (_NoRemappedFeatures() if remaps else None,)
@@ -56,22 +58,27 @@ class _RemoteCollection(Remote):
                 f"{self.path or 'the model'!r} has a forward pre-hook, which start would pass by; "
                 "call the module instead, or remove the hook"
             )
-        refuse_tracing(self.path)
-        return self._start(features)
+        return Pending(self, self._start(features))
 
-    def _start(self, features: Any) -> Pending:
-        kjt = as_kjt(features)
+    def check_not_traced(self, inputs: tuple[Any, ...]) -> None:
+        refuse_tracing(self.path)  # A tracer's input may be no KeyedJaggedTensor at all.
+        kjt = as_kjt(*inputs)
         refuse_tracing(self.path, kjt.values(), kjt.weights_or_none(), kjt.lengths_or_none())
+
+    def prepare(self, *inputs: Any) -> ModuleLookup:
+        kjt = as_kjt(*inputs)
         if self.tables and not kjt.values().is_meta:
-            return Pending(self, self._look_up(kjt))
+            return self._lookup(kjt)
         if kjt.keys():
             require_keys(kjt.keys(), self._features)
-        return Pending(self, lambda: self._shaped_like(kjt))
+        return ModuleLookup(self, None, lambda: self._shaped_like(kjt))
 
     @uncompiled
     def forward(self, features: Any) -> Any:
-        refuse_tracing(self.path)  # A tracer's input may be no KeyedJaggedTensor at all.
-        pending = features if isinstance(features, Pending) else self._start(features)
+        is_started = isinstance(features, Pending)
+        pending = features if is_started else Pending(self, self._start(features))
+        if is_started and interceptor.get() is None:
+            refuse_tracing(self.path)
         if pending._module is not self:
             raise InvalidRequest(
                 f"a lookup that {pending._module.path!r} started was given to {self.path!r}"
@@ -79,7 +86,7 @@ class _RemoteCollection(Remote):
         result = pending._finish()
         return (result, *self._extra) if self._extra else result
 
-    def _look_up(self, kjt: Any) -> Callable[[], Any]:
+    def _lookup(self, kjt: Any) -> ModuleLookup:
         raise NotImplementedError
 
     def _shaped_like(self, kjt: Any) -> Any:
@@ -101,22 +108,21 @@ class RemoteEmbeddingBagCollection(_RemoteCollection):
     def is_weighted(self) -> bool:
         return self._is_weighted
 
-    def _look_up(self, kjt: Any) -> Callable[[], Any]:
+    def _lookup(self, kjt: Any) -> ModuleLookup:
         weighted, device = self.tables[0].is_weighted, kjt.device()
-        wait = self._send(select_keys(kjt, self._features, weighted=weighted, expand=True))
+        batch = select_keys(kjt, self._features, weighted=weighted, expand=True)
 
-        def finish() -> Any:
-            pooled, outputs = wait()
+        def build(pooled: Pooled, outputs: list[str]) -> Any:
             is_in_order = pooled.keys == outputs
             values = pooled.values if is_in_order else np.hstack([pooled[key] for key in outputs])
-            return self._keyed(to_tensor(values, device))
+            return self._keyed(to_tensor(values, device, self._dtype))
 
-        return finish
+        return ModuleLookup(self, batch, build)
 
     def _shaped_like(self, kjt: Any) -> Any:
         inverse = kjt.inverse_indices_or_none()
         size = inverse[1].shape[-1] if inverse and inverse[1].numel() else kjt.stride()
-        return self._keyed(kjt.values().new_empty((size, sum(self._dims)), dtype=torch.float32))
+        return self._keyed(kjt.values().new_empty((size, sum(self._dims)), dtype=self._dtype))
 
     def _keyed(self, values: torch.Tensor) -> Any:
         from torchrec import KeyedTensor
@@ -146,18 +152,17 @@ class RemoteEmbeddingCollection(_RemoteCollection):
     def need_indices(self) -> bool:
         return self._needs_every_id
 
-    def _look_up(self, kjt: Any) -> Callable[[], Any]:
+    def _lookup(self, kjt: Any) -> ModuleLookup:
         from torchrec import JaggedTensor
 
-        wait = self._send(select_keys(kjt, self._features, weighted=False, expand=False))
+        batch = select_keys(kjt, self._features, weighted=False, expand=False)
         device, dtype = kjt.device(), kjt.lengths().dtype
         ids = {key: kjt[key].values().clone() for key in self._features if self.need_indices()}
 
-        def finish() -> Any:
-            pooled, outputs = wait()
+        def build(pooled: Pooled, outputs: list[str]) -> Any:
             return {
                 name: JaggedTensor(
-                    to_tensor(pooled.sequences[output].values, device),
+                    to_tensor(pooled.sequences[output].values, device, self._dtype),
                     # The reply's lengths, not the input's: `ids: skip` shortens them.
                     lengths=torch.tensor(pooled.sequences[output].lengths).to(device, dtype),
                     weights=ids.get(feature),
@@ -165,7 +170,7 @@ class RemoteEmbeddingCollection(_RemoteCollection):
                 for name, feature, output in zip(self._names, self._features, outputs, strict=True)
             }
 
-        return finish
+        return ModuleLookup(self, batch, build)
 
     def _shaped_like(self, kjt: Any) -> Any:
         from torchrec import JaggedTensor
@@ -176,7 +181,7 @@ class RemoteEmbeddingCollection(_RemoteCollection):
         for name, feature in zip(self._names, self._features, strict=True):
             count = counts.get(feature, 0)
             results[name] = JaggedTensor(
-                empty((count, self._embedding_dim), dtype=torch.float32),
+                empty((count, self._embedding_dim), dtype=self._dtype),
                 lengths=empty(sizes.get(feature, kjt.stride()), dtype=kjt.lengths().dtype),
                 weights=empty(count) if self.need_indices() else None,
             )

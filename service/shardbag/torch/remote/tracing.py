@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch._C import _functorch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
@@ -16,8 +17,9 @@ from shardbag.base.errors import Error
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ADVICE = (
-    "Call the attached modules in ordinary Python, and pass their outputs to the dense layers, "
-    "which you can trace or transform alone. torch.compile works too, without fullgraph=True"
+    "Use shardbag.torch.split, which calls the attached modules in ordinary Python, so that you "
+    "can pass their outputs to the dense layers and trace those alone. torch.compile works too, "
+    "without fullgraph=True"
 )
 _NO_GRAPH = f"shardbag's remote lookups cannot be part of a graph. {_ADVICE}"
 
@@ -36,18 +38,20 @@ def tracer_of(*inputs: Any) -> str | None:
     """What is recording this call or transforming its inputs, if anything."""
     if torch._C._get_tracing_state() is not None:
         return "torch.jit.trace or the tracing ONNX exporter"
-    if get_proxy_mode() is not None:
+    # Looking for a particular mode is slow, and there is usually none at all.
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    if has_modes and get_proxy_mode() is not None:
         return "torch.export or make_fx"
     if is_fx_symbolic_tracing():
         return "torch.fx.symbolic_trace"
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    if active_fake_mode() is not None or any(isinstance(each, FakeTensor) for each in tensors):
+    if (has_modes and active_fake_mode()) or FakeTensor in map(type, inputs):
         return "fake tensors"
-    # vmap leaves alone the tensors that it does not map. Gradient transforms wrap every one.
-    transforms = {each.key() for each in _functorch.get_interpreter_stack() or ()}
-    is_wrapped = any(map(_functorch.is_functorch_wrapped_tensor, tensors))
-    if is_wrapped or transforms - {_functorch.TransformType.Vmap}:
-        return "torch.vmap or another torch.func transform"
+    if stack := _functorch.get_interpreter_stack():
+        # vmap leaves alone the tensors that it does not map. Gradient transforms wrap every one.
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        is_wrapped = any(map(_functorch.is_functorch_wrapped_tensor, tensors))
+        if is_wrapped or {each.key() for each in stack} - {_functorch.TransformType.Vmap}:
+            return "torch.vmap or another torch.func transform"
     return None
 
 
@@ -76,6 +80,9 @@ def uncompiled(method: F) -> F:
 
     @wraps(method)
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        # Outside torch.compile there is nothing to disable, which takes time.
+        if not torch.compiler.is_dynamo_compiling() and get_eval_frame_callback() is None:
+            return method(self, *arguments, **options)
         leave_graph(self.path)
         return disabled(self, *arguments, **options)
 

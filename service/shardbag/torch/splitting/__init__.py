@@ -1,0 +1,1 @@
+"""Splits an attached model into its lookups and a dense half that can be exported."""
