@@ -34,7 +34,7 @@ def attach(
 ) -> nn.Module:
     """Swap the model's embedding modules for remote ones, in place, and return the model.
 
-    A model that is itself one embedding module is left as it is, and its stand-in is returned.
+    If the model is itself one embedding module, use the module that is returned.
     If any served table differs from the model's, nothing is swapped. Attach again to move to
     another address or version.
 

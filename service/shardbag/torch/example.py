@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from inspect import Signature
 from typing import Any
 
 import torch
@@ -15,16 +14,6 @@ from torch.utils._pytree import tree_map
 def as_arguments(example: Any) -> tuple[Any, ...]:
     """Anything but a tuple is the model's only argument."""
     return example if type(example) is tuple else (example,)
-
-
-def by_position(
-    signature: Signature, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Keyword arguments become positional ones, as in an example, wherever they can."""
-    if not options:
-        return arguments, options
-    bound = signature.bind(*arguments, **options)
-    return bound.args, bound.kwargs
 
 
 def copy_of(example: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -201,6 +201,8 @@ def test_a_subclass_that_cannot_be_shown_right_is_refused(tmp_path, cause):
 def test_a_use_of_the_weight_that_the_check_did_not_reach_is_an_error(remote):
     with pytest.raises(Error, match="the rows are served"):
         functional.linear(torch.rand(4), remote.scaled.weight)
+    with pytest.raises(AttributeError, match=r"exclude=\['words'\]"):
+        functional.linear(torch.rand(4), remote.words.weight)
 
 
 def test_quantized_collections_are_served_with_their_own_codes(local, remote, served, tmp_path):

@@ -97,6 +97,15 @@ def sizes(self, x):
     return self.first(x.reshape(len(x) * 1, -1)) + self.second(positions)
 
 
+def positions(self, x):
+    rows = self.first(x) * 2
+    return (
+        rows
+        + self.second(torch.arange(rows.size(1)))
+        + self.second(torch.arange(rows.shape[0]))[:, None]
+    )
+
+
 def by_key(self, batch):
     lone = self.bag(batch.features["b"].values(), batch.features["b"].offsets()[:-1].long())
     return lone + self.first(batch.columns["x"]) + self.pooled(batch.features.split([1, 2])[0])["a"]
@@ -116,6 +125,7 @@ ONE_CALL = {
     "a counter": (with_a_counter, ids),
     "the same ids twice": (same_ids_twice, ids),
     "sizes": (sizes, lambda n: ids(n, n + 1)),
+    "positions": (positions, lambda n: ids(n, n + 1)),
     "objects and keys": (by_key, lambda n: Batch({"x": ids(n)}, kjt(n, 3))),
     "a branch on values": (after_a_branch, ids),
     "unequal bags": (

@@ -1,7 +1,9 @@
 """The halves against the original model, eagerly and in each exported form."""
 
+import copy
 import dataclasses
 import json
+import pickle
 import subprocess
 import sys
 
@@ -220,7 +222,7 @@ OTHER_ARGUMENTS = {
     "x is torch.int64, but was torch.int32": (
         lambda self, x: self.first(x),
         (ids(4).int(),),
-        (ids(4) + 2**32,),
+        (ids(4),),
     ),
     "outside|out of range|not a row": (
         lambda self, x: self.first(x) + self.second(x + 1),
@@ -246,3 +248,21 @@ def test_a_bound_on_a_length_reaches_the_exported_program(build):
     program.module()(torch.rand(2, 9, 4))
     with pytest.raises((RuntimeError, AssertionError), match="9"):
         program.module()(torch.rand(2, 10, 4))
+
+
+def test_a_default_may_be_given_or_left_out(build):
+    local, remote = build(lambda self, x, mask=None, scale=1: self.first(x) * scale)
+    x = ids(3)
+    for example in [(ids(4),), (ids(4), None)]:
+        halves = split(remote, example)
+        for inputs in (halves.lookup(x), halves.lookup(x, None), halves.lookup(x, scale=1)):
+            torch.testing.assert_close(halves.dense(*inputs), local(x))
+
+
+@pytest.mark.parametrize("name", ["plain", "sequences"])
+def test_halves_can_be_copied_and_pickled(originals, attached, name):
+    halves, arguments = split(attached(name), arguments_for(name, 4)), arguments_for(name, 6, 2)
+    for twin in (copy.deepcopy(halves), pickle.loads(pickle.dumps(halves))):
+        torch.testing.assert_close(
+            twin.dense(*twin.lookup(*arguments)), originals[name](*arguments)
+        )

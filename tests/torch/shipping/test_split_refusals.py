@@ -50,8 +50,12 @@ REFUSED = {
     "batch size would be fixed": (lambda self, x: torch.stack([self.first(i) for i in x]), X),
     "at least 2 samples": (lambda self, x: self.first(x), ids(1)),
     "on the batch size .*100": (lambda self, x: self.first(x) * (2 if x.shape[0] > 100 else 1), X),
-    "when batch is 1": (lambda self, x: self.first(x) * (2 if x.shape[0] == 1 else 1), X),
-    "when .*a_values_dim0 is 0": (empty_history, KJT),
+    "whether batch is 1": (lambda self, x: self.first(x) * (2 if x.shape[0] == 1 else 1), X),
+    "whether .*a_values_dim0 is 0": (empty_history, KJT),
+    "whether x_dim1 is 1": (lambda self, x: self.first(x) * (x.size(1) > 1 and 2), ids(4, 3)),
+    "whether x_dim1 is 0": (lambda self, x: self.first(x) * (2 if x.numel() else 1), ids(4, 3)),
+    "is 1 and .* is 1": (lambda self, x: self.first(x) * (2 if x.numel() == 1 else 1), ids(4, 3)),
+    r"fixed at .*py:\d+.*x.size.0. for len": (lambda self, x: self.first(x).view(len(x), 4), X),
     "would always have 1 ids": (empty_history, ONE_ID),
     "changes 'steps'": (counting, X),
     "keeps state in Python|another result": (counting_in_python, X),
@@ -100,3 +104,38 @@ def test_a_model_that_is_not_attached_is_refused(originals):
 def test_the_error_for_tracing_points_to_split(attached):
     with pytest.raises(Error, match=r"shardbag\.torch\.split"):
         torch.export.export(attached("staged"), arguments_for("staged", 4))
+
+
+def test_a_check_that_only_raises_is_no_branch(build):
+    def forward(self, x):
+        assert x.size(1) > 0
+        if x.size(1) == 0:
+            raise ValueError("no history")
+        return self.first(x)
+
+    local, remote = build(forward)
+    halves = split(remote, ids(4, 3))
+    torch.testing.assert_close(halves.dense(*halves.lookup(x := ids(1, 1))), local(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_transformers_that_torch_cannot_export_as_they_run_get_advice(build):
+    def padded(self, x):
+        return self.encoder(self.first(x), src_key_padding_mask=x == 0).mean(1)
+
+    def causal(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.size(1))
+        return self.encoder(self.first(x), mask=mask)
+
+    for forward, advice in [(padded, "enable_nested_tensor=False"), (causal, "pass is_causal")]:
+        remote = build(forward)[1]
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        remote.encoder = nn.TransformerEncoder(layer, 1).eval()
+        with pytest.raises(InvalidModel, match=advice):
+            split(remote, torch.tensor([[1, 2, 3], [4, 0, 0]]))
+
+
+def test_dropout_that_is_left_on_is_warned_of(build):
+    remote = build(lambda self, x: self.drop(self.first(x)))[1].train()
+    with pytest.warns(RuntimeWarning, match="random numbers in 'drop'"):
+        split(remote, X)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import update_wrapper
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from shardbag.base.errors import InvalidModel
 from shardbag.base.jagged import Integers
 from shardbag.request.batch import JaggedBatch
-from shardbag.torch.example import by_position, copy_of, trial_run
+from shardbag.torch.example import copy_of, trial_run
 from shardbag.torch.prefetch.plan import (
     ARGUMENTS,
     LOOKUP,
@@ -87,7 +88,9 @@ class _PrefetchingForward:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _fetch_ahead(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if options:
-            arguments, _ = by_position(inspect.signature(self._forward), arguments, options)
+            # By position, as in the example. A wrong call fails in `forward`, as it would anyway.
+            with suppress(TypeError):
+                arguments = inspect.signature(self._forward).bind(*arguments, **options).args
         guesses = _Guesses(self._model, arguments, self._plan.copies_borrowed)
         with torch.no_grad():
             for stage in self._plan.stages:

@@ -26,6 +26,7 @@ from shardbag.torch.remote.module import Remote
 
 # These cut a KeyedJaggedTensor at bounds that it keeps in Python lists, where torch cannot see.
 _KJT_METHODS = ("__getitem__", "to_dict", "split", "permute", "stride")
+_GIVE_SIZES = ("torch.Tensor.size", "torch.Tensor.shape.__get__")
 _TAKE_SIZES = ("view", "reshape", "expand", "repeat", "arange", "zeros", "ones", "full", "empty")
 
 
@@ -40,7 +41,14 @@ class Recorder(TorchFunctionMode):
         self._writers: dict[int, set[int]] = defaultdict(set)
         self._lengths: dict[int, int] = {}
         self._is_paused = False
+        self._after_rows: set[int] = set()
         self._register(arguments, ARGUMENTS, is_borrowed=True)
+        self._argument_with = {
+            (axis, size): value
+            for _, value in reversed(self._known.values())
+            if isinstance(value, Tensor) and not value.is_nested
+            for axis, size in enumerate(value.shape)
+        }
         for path, module in model.named_modules():
             owner = self._add("torch.nn.Module.get_submodule", (StepResult(MODEL), path))
             for name, value in (module._parameters | module._buffers | vars(module)).items():
@@ -77,7 +85,26 @@ class Recorder(TorchFunctionMode):
                 self._writers[id(_root(tensor))].add(step)
             if name == "torch.Tensor.__len__":
                 self._lengths[result] = step
+            if name in _GIVE_SIZES and step in self._after_rows:
+                return self._sizes_from_arguments(arguments[0], result, *arguments[1:], **options)
             return self._register(result, step)
+
+    def _sizes_from_arguments(self, tensor: Tensor, sizes: Any, dim: int | None = None) -> Any:
+        """A size of some rows is taken to be an argument's equal size, so that it needs no rows.
+
+        Otherwise the ids of a position embedding would wait for the rows of its sequence.
+        """
+
+        def size_of(axis: int) -> _Size:
+            size = tensor.shape[axis]
+            source = self._argument_with.get((axis, size), tensor)
+            return _Size(size, self, self._add("torch.Tensor.size", (source, axis)))
+
+        if tensor.is_nested:
+            return sizes
+        if dim is not None:
+            return size_of(dim % tensor.dim())
+        return torch.Size(map(size_of, range(tensor.dim())))
 
     def start_lookup(self, module: Remote, inputs: tuple[Any, ...]) -> Callable[[], Any]:
         with self._paused():
@@ -88,7 +115,7 @@ class Recorder(TorchFunctionMode):
 
     def close(self) -> None:
         """The model may have kept a size, which must neither record more nor keep tensors alive."""
-        self._is_paused, self.steps, self._known = True, [], {}
+        self._is_paused, self.steps, self._known, self._argument_with = True, [], {}, {}
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -121,6 +148,8 @@ class Recorder(TorchFunctionMode):
 
         referred = map_nested(refer, (arguments, options or {}))
         self.steps.append(Step(name, referred[0], referred[1], frozenset(needs), **flags))
+        if name == ROWS or not needs.isdisjoint(self._after_rows):
+            self._after_rows.add(len(self.steps) - 1)
         return len(self.steps) - 1
 
     def _step_of(self, value: Any) -> int | None:

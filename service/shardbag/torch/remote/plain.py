@@ -22,6 +22,14 @@ class _RemoteTable(Remote):
         self.embedding_dim: int = collection.module.embedding_dim
         self.padding_idx: int | None = collection.module.padding_idx
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"{self.path or 'the model'!r} is attached, so it has no weight; if the model "
+                f"reads that table directly, pass exclude=[{self.path!r}] to export and attach"
+            )
+        return super().__getattr__(name)
+
     @property
     def _keys(self) -> tuple[str, ...]:
         return self.bound.tables[0].feature_names[:1]

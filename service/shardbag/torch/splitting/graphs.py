@@ -11,6 +11,7 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
 from shardbag.torch.splitting.flat_model import ExampleRun, FlatModel
+from shardbag.torch.splitting.size_branches import SizeUses
 from shardbag.torch.splitting.sizes import expression_of
 
 aten = torch.ops.aten
@@ -36,7 +37,9 @@ class TracedModel:
         for axes, (_, part, rows) in zip(free[len(run.arguments) :], run.results, strict=True):
             if part.kind in ("pooled", "sequence_values"):
                 del axes[rows.dim() - 1]
-        traced = torch.export.export(flat, example, dynamic_shapes=(tuple(free),), strict=False)
+        self.size_uses = SizeUses()
+        with self.size_uses.watching():
+            traced = torch.export.export(flat, example, dynamic_shapes=(tuple(free),), strict=False)
         program = traced.run_decompositions({})
         self._module, signature = program.graph_module, program.graph_signature
 
@@ -126,7 +129,7 @@ class TracedModel:
             for axis, size in enumerate(factors[place]):
                 own = graph.call_function(aten.sym_size.int, (node, axis))
                 is_equal = graph.call_function(operator.eq, (own, sizes.setdefault(size, own)))
-                graph.call_function(torch._check, (is_equal,))
+                graph.call_function(aten._assert_scalar.default, (is_equal, "sizes disagree"))
         for node in part.nodes:
             if node in self.state:
                 name, attributes[name] = self.state[node]

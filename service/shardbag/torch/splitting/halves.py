@@ -8,16 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardbag.base.errors import InvalidModel, InvalidRequest
-from shardbag.torch.example import as_arguments, by_position, keeping_random_state, trial_run
+from shardbag.torch.example import as_arguments, copy_of, keeping_random_state, trial_run
 from shardbag.torch.remote.service import one_version
 from shardbag.torch.splitting.flat_model import ExampleRun, FlatModel
 from shardbag.torch.splitting.graphs import TracedModel
 from shardbag.torch.splitting.inputs import DenseInput, input_names, served_names
 from shardbag.torch.splitting.lookup_half import LookupHalf
 from shardbag.torch.splitting.refusals import (
-    are_close,
     check_dense,
-    check_small_sizes,
+    check_same_result,
     naming_the_module,
 )
 from shardbag.torch.splitting.sizes import InputSizes
@@ -31,17 +30,15 @@ def split(model: nn.Module, example: Any) -> "Halves":
     """
     if not isinstance(model, nn.Module):
         raise InvalidModel(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    arguments, tensors = as_arguments(example), [*model.parameters(), *model.buffers()]
+    tensors = [*model.parameters(), *model.buffers()]
     with naming_the_module(model), trial_run(model), one_version():
+        arguments = _as_positional(inspect.signature(model.forward), as_arguments(example), {})
         with keeping_random_state(tensors):
-            run = ExampleRun(model, arguments)
-        halves = Halves(model, run)
+            halves = Halves(model, ExampleRun(model, arguments))
+        # A run that nothing watches, since torch takes other paths when something does.
         with keeping_random_state(tensors):
-            if not are_close(halves.dense(*halves.lookup(*arguments)), run.output):
-                raise InvalidModel(
-                    "its halves give another result than it does on the example, as when it keeps "
-                    "state in Python, or computes outside torch"
-                )
+            expected = model(*copy_of(arguments))
+        check_same_result(model, halves.dense(*halves.lookup(*arguments)), expected)
     return halves
 
 
@@ -64,8 +61,14 @@ class Halves:
             part.output is not None and part.kind != "sequence_lengths"
             for _, part, _ in run.results
         ]
-        sizes = InputSizes([node.meta["val"] for node in traced.inputs], names, is_jagged)
+        sizes = InputSizes(
+            [node.meta["val"] for node in traced.inputs],
+            names,
+            is_jagged,
+            traced.size_uses.fixed_at,
+        )
         sizes.check_batch_is_free()
+        traced.size_uses.check(sizes)
 
         part = traced.subgraph(traced.outputs)
         check_dense(traced, part)
@@ -76,7 +79,6 @@ class Halves:
                     f"{names[place]} would always have {count} ids. Give an example with at least "
                     "2 there, and see that the model does not make a Python int of their number"
                 )
-        check_small_sizes(flat, traced, sizes, run.flat_inputs())
 
         def output(copy: Callable[[Any], Any]) -> Any:
             return _shaped_like(run.output, map(copy, traced.outputs))
@@ -95,9 +97,7 @@ class Halves:
         self, *arguments: Any, **options: Any
     ) -> tuple[tuple[Tensor, ...], int]:
         """As `lookup`, and the number of the version that gave the rows."""
-        arguments, options = by_position(self._signature, arguments, options)
-        if options:
-            raise InvalidRequest(f"only this call has the argument {min(options)}")
+        arguments = _as_positional(self._signature, arguments, options)
         module = next(call.module for call in self._run.calls if call.module.tables)
         with one_version():
             inputs = self._lookup(arguments)
@@ -136,6 +136,21 @@ class Halves:
             else None,
             **served_names(call, part),
         )
+
+
+def _as_positional(
+    signature: inspect.Signature, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, ...]:
+    """One form for equal calls: by position, and without the defaults at the end."""
+    bound = signature.bind(*arguments, **options)
+    bound.apply_defaults()
+    for name, value in bound.kwargs.items():
+        if name not in signature.parameters or value is not signature.parameters[name].default:
+            raise InvalidRequest(f"the halves take no keyword-only argument, such as {name}")
+    given, parameters = list(bound.args), list(signature.parameters.values())
+    while 0 < len(given) <= len(parameters) and given[-1] is parameters[len(given) - 1].default:
+        given.pop()
+    return tuple(given)
 
 
 def _shaped_like(example: Any, leaves: Any) -> Any:

@@ -71,7 +71,7 @@ class LookupHalf:
         run, fit = self._run, self._sizes.fit
         leaves, known = run.layout.check(arguments), dict[Any, int]()
         tensors = {
-            place: fit(place, run.layout.tensor_in(leaves, tensor), known)
+            place: fit(place, run.layout.tensor_in(leaves, tensor), known, tensor.part == "lengths")
             for place, tensor in self.arguments.items()
         }
         self._sizes.check_conditions(known)
@@ -86,9 +86,9 @@ class LookupHalf:
             replies = dict(zip(sent, send_together(list(sent.values())), strict=True))
             for call, lookup in lookups.items():
                 result = lookup.build(*replies[call]()) if call in replies else lookup.build()
-                results = run.calls[call].tensors_of(result).values()
-                for place, tensor in zip(self._places[call], results, strict=True):
-                    tensors[place] = fit(place, tensor, known)
+                results = run.calls[call].tensors_of(result).items()
+                for place, (part, tensor) in zip(self._places[call], results, strict=True):
+                    tensors[place] = fit(place, tensor, known, part.kind == "sequence_lengths")
             self._sizes.check_conditions(known)
         for place, factors in self.factors.items():
             tensors[place] = torch.unflatten(tensors[place], 0, [known[each] for each in factors])

@@ -18,14 +18,25 @@ _BATCH_SIZES = (*range(2, 66), *(2**power + odd for power in range(7, 15) for od
 class InputSizes:
     """Each size of each flat input is an int, or an expression in symbols that inputs share.
 
-    The tracer assumes that a free size is at least 2, so sizes of 0 and 1 are tried apart.
+    The tracer assumes that a free size is at least 2, so `SizeUses` looks after 0 and 1.
     """
 
     def __init__(
-        self, traced: Sequence[Tensor], names: Sequence[str], is_jagged: Sequence[bool]
+        self,
+        traced: Sequence[Any],
+        names: Sequence[str],
+        is_jagged: Sequence[bool],
+        fixed_at: Sequence[str],
     ) -> None:
         self.shapes = [[expression_of(size) for size in each.shape] for each in traced]
         self.dtypes, self._names = [each.dtype for each in traced], names
+        self.example = {
+            expression_of(size): size.node.hint
+            for each in traced
+            for size in each.shape
+            if isinstance(size, torch.SymInt)
+        }
+        """The example's value of each free size."""
         firsts = Counter(
             shape[0]
             for shape, jagged in zip(self.shapes, is_jagged, strict=True)
@@ -33,8 +44,11 @@ class InputSizes:
         )
         if not firsts:
             raise InvalidModel(
-                "its batch size would be fixed. Give an example with at least 2 samples, and see "
-                "that the model does not loop over the batch or make a Python int of its size"
+                f"its batch size would be fixed at {fixed_at[0]}, which makes a Python int of a "
+                "size; write x.size(0) for len(x), and use no loop or NumPy over the batch"
+                if fixed_at
+                else "its batch size would be fixed. Give an example with at least 2 samples, and "
+                "see that the model does not loop over the batch"
             )
         [(self.batch, _)] = firsts.most_common(1)
         self.symbols = {self.batch: "batch"}
@@ -43,15 +57,20 @@ class InputSizes:
                 if getattr(size, "is_Symbol", False):
                     self.symbols.setdefault(size, f"{name}_dim{axis}")
 
-        self._environment = traced[0].fake_mode.shape_env  # type: ignore[attr-defined]
+        environment = traced[0].fake_mode.shape_env
         ranges = dict.fromkeys(self.symbols, _ANY_SIZE)
         self.conditions: dict[Any, Any] = {}
         """What the model's code took to be true of the sizes, and where it did so."""
-        for guard in self._environment.guards:
-            condition = self._environment.replace(guard.expr)
+        for guard in environment.guards:
+            condition = environment.replace(guard.expr)
             is_ours = condition.free_symbols <= self.symbols.keys()
             if is_ours and not bound_sympy(condition, ranges).lower:
-                self.conditions.setdefault(condition, guard.sloc)
+                self.conditions.setdefault(condition, str(guard.sloc))
+        self._axes = {
+            size: _axis_for(size, environment.bound_sympy(size))
+            for size in self.example
+            if not isinstance(size, int)
+        }
 
     def check_batch_is_free(self) -> None:
         for condition, place in self.conditions.items():
@@ -87,18 +106,13 @@ class InputSizes:
         return [*factors, *shape[1:]] if factors else shape
 
     def dynamic_axes(self, place: int) -> dict[int, Any]:
-        axes = {}
-        for axis, size in enumerate(self.dense_shape(place)):
-            if not isinstance(size, int):
-                bounds = self._environment.bound_sympy(size)
-                least, most = int(bounds.lower), bounds.upper
-                axes[axis] = Dim.DYNAMIC(
-                    min=least if size.is_Symbol and least > 2 else None,
-                    max=int(most) if size.is_Symbol and most.is_Integer else None,
-                )
-        return axes
+        return {
+            n: self._axes[size]
+            for n, size in enumerate(self.dense_shape(place))
+            if size in self._axes
+        }
 
-    def fit(self, place: int, tensor: Tensor, known: dict[Any, int]) -> Tensor:
+    def fit(self, place: int, tensor: Tensor, known: dict[Any, int], is_lengths: bool) -> Tensor:
         """Refuse a tensor that the graph is not for. `known` gains the sizes that it shows."""
         shape, dtype = self.shapes[place], self.dtypes[place]
         is_right = len(shape) == tensor.dim() and all(
@@ -109,16 +123,15 @@ class InputSizes:
             wanted = [known.get(size, self.say(size)) for size in shape]
             raise InvalidRequest(
                 f"{self._names[place]} has shape {list(tensor.shape)}, but the halves need "
-                f"{wanted}. Sizes that were 0 or 1 in the example are fixed"
+                f"{wanted}. A size is fixed if it was 0 or 1 in the example, or if a layer, such "
+                "as a GRU, fixes it"
             )
-        converted = tensor.to(dtype)
-        if converted is not tensor and (
-            tensor.is_floating_point() or dtype.is_floating_point or not converted.eq(tensor).all()
-        ):
+        # Lengths come in either width. Arithmetic on ids may overflow in one and not in the other.
+        if tensor.dtype != dtype and not is_lengths:
             raise InvalidRequest(
                 f"{self._names[place]} is {tensor.dtype}, but was {dtype} in the example"
             )
-        return converted.contiguous()
+        return tensor.to(dtype).contiguous()
 
     def check_conditions(self, known: Mapping[Any, int]) -> None:
         for size, actual in known.items():
@@ -132,24 +145,15 @@ class InputSizes:
                 if not condition.xreplace(sizes) and not condition.xreplace(least):
                     given = {self.say(each): size for each, size in sizes.items()}
                     raise InvalidRequest(
-                        f"the halves are right only if {self.say(condition)}, which the model's "
-                        f"code took for granted at {place}; here the sizes are {given}"
+                        f"the halves are right only if {self.say(condition)}, which was "
+                        f"assumed at {place}; here the sizes are {given}"
                     )
 
-    def shrunk(self, tensors: Sequence[Tensor], symbol: Any, size: int) -> list[Tensor]:
-        """The example's tensors, cut so that this symbol has this size."""
-        values = {
-            each: actual
-            for tensor, shape in zip(tensors, self.shapes, strict=True)
-            for each, actual in zip(shape, tensor.shape, strict=True)
-            if each in self.symbols
-        } | {symbol: size}
-        return [
-            tensor[
-                tuple(slice(n if isinstance(n, int) else int(n.xreplace(values))) for n in shape)
-            ].contiguous()
-            for tensor, shape in zip(tensors, self.shapes, strict=True)
-        ]
+
+def _axis_for(size: Any, bounds: Any) -> Any:
+    least = int(bounds.lower) if size.is_Symbol and bounds.lower > 2 else None
+    most = int(bounds.upper) if size.is_Symbol and bounds.upper.is_Integer else None
+    return Dim.DYNAMIC(min=least, max=most)
 
 
 def expression_of(size: int | torch.SymInt) -> Any:
