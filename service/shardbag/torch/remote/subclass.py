@@ -26,7 +26,7 @@ class RowsAreServed(Error, AttributeError):
 
 
 class ServedSubclass:
-    """Marks a module that has given up its rows. Its child `served` looks them up."""
+    """Marks a module that has given up its rows. Its child `_served_lookup` looks them up."""
 
 
 def serve_subclass(collection: Collection, module: Any, lookup: nn.Module) -> None:
@@ -36,7 +36,7 @@ def serve_subclass(collection: Collection, module: Any, lookup: nn.Module) -> No
     attribute = rows_attribute(kind)
     delattr(module, attribute)
     module.__class__ = _served_class(subclass, kind)
-    module.served, module._replaced_keys = lookup, list(collection.module.state_dict())
+    module._served_lookup, module._replaced_keys = lookup, list(collection.module.state_dict())
     if collection.is_plain:
         vars(module)[attribute] = _Weight(lookup, collection.is_pooled)
 
@@ -47,13 +47,13 @@ def _served_class(subclass: Any, kind: Any) -> type:
         """Comes between the two classes, so it takes the call of `super().forward`."""
 
         def forward(self, *arguments: Any, **options: Any) -> Any:
-            return self.served(*arguments, **options)
+            return self._served_lookup(*arguments, **options)
 
     class Served(subclass, PlainLookup, ServedSubclass):  # type: ignore[misc]
         @wraps(subclass.forward)
         def forward(self, *arguments: Any, **options: Any) -> Any:
             if adapter := getattr(self, ADAPTER, None):
-                return adapter(self.served, *arguments, **options)
+                return adapter(self._served_lookup, *arguments, **options)
             return super().forward(*arguments, **options)
 
         def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

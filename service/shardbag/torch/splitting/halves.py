@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardbag.base.errors import InvalidModel, InvalidRequest
 from shardbag.torch.example import as_arguments, copy_of, keeping_random_state, trial_run
+from shardbag.torch.remote.plain import RemoteEmbeddingBag
 from shardbag.torch.remote.service import one_version
 from shardbag.torch.splitting.flat_model import ExampleRun, FlatModel
 from shardbag.torch.splitting.graphs import TracedModel
@@ -122,6 +123,7 @@ class Halves:
         behind = [traced.argument_behind(traced.ids[n]) for n in inputs.places if n is not None]
         given = [layout.tensors[n] for n in behind if n is not None and n < len(run.arguments)]
         is_computed = len(given) < len(behind)
+        bag = call.module if isinstance(call.module, RemoteEmbeddingBag) else None
         paths = given if inputs.argument is None else [(inputs.argument,)]
         return replace(
             plain,
@@ -131,9 +133,7 @@ class Halves:
             call=call.number,
             stage=self._lookup.stage_of[number],
             ids_are_computed=is_computed,
-            padding_idx=getattr(call.module, "padding_idx", None)
-            if part.kind == "pooled"
-            else None,
+            padding_idx=None if bag is None else bag.padding_idx,
             **served_names(call, part),
         )
 
