@@ -45,7 +45,12 @@ class Collection:
         return self.module.padding_idx if self.is_plain else None
 
     def weights(self) -> dict[str, Any]:
-        """Each table's tensor. Only the state dict shows a sharded one, and flushes its caches."""
+        """Each table's tensor. Only the state dict shows a sharded one, and flushes its caches.
+
+        A quantized collection has none: its rows are in `quantized`.
+        """
+        if self.quantized:
+            return {}
         if self.is_plain:
             return {self.tables[0].name: self.holder.weight}
         group = "embedding_bags" if self.is_pooled else "embeddings"

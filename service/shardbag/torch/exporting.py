@@ -62,7 +62,7 @@ def export(
         tables, moved = [], []
         for collection, names in zip(collections, name_tables(collections), strict=True):
             _warn_of_misdivided_outputs(collection)
-            weights = {} if collection.quantized else collection.weights()
+            weights = collection.weights()
             for name, _, own in names:
                 table = replace(own, name=name, is_weighted=own.is_weighted or name in weighted)
                 if collection.quantized:

@@ -99,7 +99,7 @@ def _compare(collection: Collection) -> None:
     scores = (np.arange(lengths.sum()) % 7 + 1) / 4
 
     results = _run(collection, ids, lengths, scores)
-    weights = {} if collection.quantized else collection.weights()
+    weights = collection.weights()
     for output in Schema(collection.tables).outputs:
         table, rows = output.table, ids[output.feature]
         if table.name in collection.zch:
@@ -197,9 +197,7 @@ def _arguments(
 
     from torchrec import KeyedJaggedTensor
 
-    dtype = (
-        torch.float32 if collection.quantized else next(iter(collection.weights().values())).dtype
-    )
+    dtype = next((each.dtype for each in collection.weights().values()), torch.float32)
     weights = tensor(np.tile(scores, len(ids)), dtype=dtype)
     return (KeyedJaggedTensor(list(ids), values, weights, tensor(np.tile(lengths, len(ids)))),)
 

@@ -78,10 +78,10 @@ def make_report(
     moved, left, counted = [], [], set[tuple[int, int]]()
     for collection, tables in served:
         # A sharded module's tensors are views of its kernels', and cannot be tied.
-        is_tied = {} if is_sharded(collection.module) else holders
+        held_elsewhere = {} if is_sharded(collection.module) else holders
         tensors = collection.tensors()
-        tied = [each for each in tensors if _storage(each) in is_tied]
-        freed = _count([each for each in tensors if _storage(each) not in is_tied], counted)
+        tied = [each for each in tensors if _storage(each) in held_elsewhere]
+        freed = _count([each for each in tensors if _storage(each) not in held_elsewhere], counted)
         names = [table.name for table in tables]
         moved.append(MovedModule(collection.path, names, freed, list(_notes(collection, tables))))
         if tied:

@@ -126,7 +126,8 @@ class _Request:
             for name, feature in self._features.items()
         }
         tables = sorted({name for each in self._features.values() for name in each.tables})
-        if min(counts.values()) > 0:  # With no bags at all, each lookup is left to ask alone.
+        # A feature with no bags has none to repeat, so then each lookup is left to ask alone.
+        if min(counts.values()) > 0:
             batches = [self._join(group, counts) for group in groups.values()]
             self._wait = self._service.start(batches, tables)
 
