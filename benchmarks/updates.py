@@ -35,9 +35,9 @@ from shardbag import AsyncClient
 from shardbag.loadgen.driver import open_loop
 from shardbag.loadgen.tally import Tally
 from shardbag.loadgen.workload import Arrays
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
-from shardbag.store.updates import publish_update
 
 UPDATE_ROWS = 10_000
 BATCH_SIZE, CALLERS = 32, 8

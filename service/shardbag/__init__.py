@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     )
     from shardbag.client.async_client import AsyncClient
     from shardbag.client.sync_client import Client
+    from shardbag.model.keys import hash_strings
     from shardbag.request.batch import JaggedBatch
     from shardbag.request.pooled import Pooled
-    from shardbag.store.updates import publish_update
+    from shardbag.store.arrays.full import publish
+    from shardbag.store.arrays.update import publish_update
     from shardbag.transport.security import Tls
 
 __version__ = "0.1.0"
@@ -37,6 +39,8 @@ __all__ = [
     "Tls",
     "Unauthenticated",
     "Unavailable",
+    "hash_strings",
+    "publish",
     "publish_update",
 ]
 
@@ -47,7 +51,9 @@ _MODULES = {
     "JaggedBatch": "request.batch",
     "Pooled": "request.pooled",
     "Tls": "transport.security",
-    "publish_update": "store.updates",
+    "hash_strings": "model.keys",
+    "publish": "store.arrays.full",
+    "publish_update": "store.arrays.update",
 }
 
 

@@ -35,7 +35,7 @@ from rich.progress import Progress
 from shardbag.cli.commands.import_ import run_import
 if sys.argv[3:] == ["pause"]:
     Progress.update = lambda *_, **__: (print("paused", flush=True), time.sleep(600))
-run_import(sys.argv[1], sys.argv[2], None, "sum", None)
+run_import(sys.argv[1:2], sys.argv[2], pooling="sum")
 """
 
 

@@ -46,7 +46,7 @@ def _class(path, kind, methods):
 
 
 def _function(path, function):
-    needed = []
+    needed, optional = [], []
     for at, each in enumerate(inspect.signature(function).parameters.values()):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{path} takes {each.kind.description} arguments"
@@ -55,11 +55,14 @@ def _function(path, function):
             place += " only" if each.kind is each.POSITIONAL_ONLY else ""
             if each.default is each.empty:
                 needed.append(each.name)
-                yield f"{path} takes {each.name} {place}"
             else:
+                optional.append(each.name)
                 yield f"{path} takes {each.name}={each.default!r} {place}"
+            yield f"{path} takes {each.name} {place}"
     kind = "coroutine" if inspect.iscoroutinefunction(function) else "function"
-    yield f"{path} is a {kind} that needs {needed}"
+    # A caller may go on giving an argument that is no longer needed.
+    for count in range(len(optional) + 1):
+        yield f"{path} is a {kind} that needs {needed + optional[:count]}"
 
 
 def command_line():
@@ -81,6 +84,8 @@ def _command(name, parameters):
         needed += flags[:1] if each.required else []
         for flag in [*flags, *each.secondary_opts]:
             takes = "is a switch" if getattr(each, "is_flag", False) else "takes a value"
+            if is_argument and each.nargs == -1:
+                yield f"{name} {flag} {takes}"  # One value is still enough.
             takes += ", many times" if each.multiple or each.nargs == -1 else ""
             takes += "" if each.default is None else f", by default {each.default}"
             yield f"{name} {flag} {takes}" + (f", or ${each.envvar}" if each.envvar else "")

@@ -11,13 +11,13 @@ import shardbag
 from shardbag.base.errors import InvalidModel
 from shardbag.model.plan import Piece
 from shardbag.model.schema import Schema
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.backends import bucket as bucket_files
 from shardbag.store.backends.bucket import BucketDraft
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.prune import prune
 from shardbag.store.rows import map_pieces
-from shardbag.store.updates import publish_update
 from tests.deploy.support.s3 import Relay, seaweedfs
 from tests.store.models import (
     column,

@@ -23,7 +23,8 @@ def ask(demand, *keys, bags=1, tables=None):
 
 
 def ranked(demand, now=0.0, held=()):
-    return [table.name for table in demand.rank(MODEL, held, now)]
+    sizes = {table.name: table.nbytes for table in MODEL.tables if table.can_be_copied}
+    return [table.name for table in demand.rank(MODEL, held, now, sizes)]
 
 
 def test_tables_are_ranked_by_bytes_saved_for_each_byte_held():

@@ -30,7 +30,7 @@ def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
     }
     folder = Path(__file__).parent
     options = ["-q", "-s", "-k", "compiled", f"--confcutdir={folder}", "--assert=plain"]
-    tests = [folder / "test_rows.py", folder / "test_bags.py"]
+    tests = [folder / "test_rows.py", folder / "test_bags.py", folder / "test_keys.py"]
     command = [sys.executable, "-m", "pytest", *options, *tests]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,10 +4,11 @@ import numpy as np
 
 from shardbag.model.plan import Piece
 from shardbag.model.schema import Schema, Table
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import unpack_rows
 from shardbag.store.rows import map_pieces
-from shardbag.store.updates import publish_update, read_update
+from shardbag.store.updates import read_update
 from shardbag.store.write import write_model
 
 
@@ -38,7 +39,7 @@ def read_back(path, version=None):
     mapped = map_pieces(directory, base, pieces)
     values = {p.table: piece_rows(base, mapped, i, p) for i, p in enumerate(pieces)}
     for update in updates:
-        for name, (ids, rows) in read_update(directory, update).items():
+        for name, (ids, rows, _) in read_update(directory, update).items():
             stored = base.schema.by_name[name]
             values[name][ids] = unpack_rows(rows, stored.dtype, stored.embedding_dim)
     return values

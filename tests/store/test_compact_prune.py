@@ -11,11 +11,11 @@ import pytest
 from shardbag.base.errors import InvalidModel
 from shardbag.cli.main import main
 from shardbag.store.activations import ActivationLog
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.backends.local import LocalDraft, LocalFiles
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.prune import prune
-from shardbag.store.updates import publish_update
 from tests.store.models import (
     column,
     data_file,

@@ -12,11 +12,12 @@ import pytest
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Schema
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.backends.local import LocalDraft
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag.store.rows import map_pieces
-from shardbag.store.updates import publish_update, read_update
+from shardbag.store.updates import read_update
 from shardbag.store.write import write_model
 from tests.store.models import (
     column,

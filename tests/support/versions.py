@@ -9,8 +9,8 @@ import numpy as np
 
 from shardbag import Client
 from shardbag.model.schema import Schema, Table
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.directory import ModelDirectory
-from shardbag.store.updates import publish_update
 from shardbag.store.write import write_model
 from tests.support.callers import Callers
 from tests.support.cluster import wait_until

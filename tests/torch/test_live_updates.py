@@ -166,7 +166,7 @@ def test_notes_training_batches_and_keeps_them_through_a_failure(tmp_path):
     assert publisher.publish() == 2
     assert published_ids(tmp_path, 2) == {"words": list(range(5, 90_000)), "bag": [2, 8]}
     directory = ModelDirectory(tmp_path)
-    _, packed = read_update(directory, directory.manifest(2))["words"]
+    packed = read_update(directory, directory.manifest(2))["words"].rows
     np.testing.assert_array_equal(packed.view("<f4"), model.words.weight.detach()[5:90_000])
 
     publisher.close()

@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from shardbag import Client
+from shardbag import Client, InvalidModel
+from shardbag.model.keyed import rank_of
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.updates import read_update
 from shardbag.torch import attach
+from tests.checkpoints.models import run_import
+from tests.compatibility.user import run
 from tests.support.cluster import ROOT, Cluster, environment
+from tests.support.copies import ROOMY, warm
+from tests.torch.two_ranks import SMALL_HASH_SIZE, ZCH_IDS, zch_batch, zch_outputs, zch_towers
 from tests.torch.zoo import (
     TwoTower,
     assert_same,
@@ -82,7 +87,7 @@ def test_the_update_has_the_rows_that_either_rank_read_and_all_that_changed(out,
     update, rows = read_update(directory, directory.manifest(2)), stored_rows(out / "towers")
     batches = [random_kjt(200 + rank, batch_size=2) for rank in range(2)]
     for name, (key, features) in TABLES.items():
-        ids, packed = update[name]
+        ids, packed, _ = update[name]
         read = torch.cat([batch[feature].values() for batch in batches for feature in features])
         assert ids.tolist() == read.unique().tolist()
         rows[name][ids] = packed.view("<f4")
@@ -118,14 +123,63 @@ def test_whole_copies_give_one_version_with_every_ranks_rows(out):
     assert read_update(directory, directory.manifest(2))["embedding"][0].tolist() == [3, 4]
 
 
-def test_sharded_position_weights_are_kept_and_sharded_zch_is_refused(out, seen):
+def test_sharded_position_weights_are_kept(out, seen):
     state = seen[0]["positions"]
     (table,) = ModelDirectory(out / "positions").newest().schema.tables
     weights = state["0._feature_processors.position_weights.recent"].tolist()
     assert table.position_weights == (tuple(weights), ())
     rows = state["0._embedding_bag_collection.embedding_bags.p.weight"]
     np.testing.assert_array_equal(stored_rows(out / "positions")["p"], rows)
-    assert all("sharded ZCH table" in each["zch"] for each in seen)
+
+
+@pytest.mark.parametrize(("way", "shards"), [("export", 3), ("import", 1)])
+def test_sharded_zch_answers_as_in_training_for_unknown_ids_too(out, seen, tmp_path, way, shards):
+    path = out / "zch"
+    if way == "import":
+        tables = [
+            {"name": "z", "feature_names": ["raw"]},
+            {"name": "m", "feature_names": ["many"], "pooling": "mean"},
+            {"name": "s", "feature_names": ["seen"], "pooling": "none"},
+        ]
+        options = {"input_hash_size": 2**63 - 1}
+        with pytest.raises(InvalidModel, match=r"table 's': .* another input_hash_size"):
+            run_import(tmp_path, out / "zch-checkpoint", *tables, **options)
+        tables[2]["input_hash_size"] = SMALL_HASH_SIZE
+        run_import(tmp_path, out / "zch-checkpoint", *tables, **options)
+        path = tmp_path / "ctr"
+    with (
+        Cluster(path, shards, "--sharding=row_wise") as cluster,
+        Client(cluster.address, 30, local_bytes=ROOMY) as client,
+    ):
+        model = attach(zch_towers().eval(), client)
+        for rank, has_copies in [(0, False), (1, False), (0, True), (1, True)]:
+            batch = zch_batch(100 + rank, unseen=True)
+            if has_copies:
+                warm(client, "zms", batch)
+            unknown = client.lookup(batch).unknown
+            assert all(0 < unknown[key] < len(ids.values()) for key, ids in batch.to_dict().items())
+            torch.testing.assert_close(zch_outputs(model, batch), seen[rank]["zch"])
+        if way == "import":
+            config = f"--config={tmp_path / 'config.json'}"
+            assert "matches" in run("verify", cluster.address, out / "zch-checkpoint", config)
+    assert all("has ZCH tables" in each["zch publisher"] for each in seen)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("size", [0, 5, 4001, 2**32, 2**63 - 1])
+def test_an_ids_rank_is_the_one_that_fbgemm_sends_it_to(ranks, size):
+    ids = torch.cat([ZCH_IDS, torch.tensor([size - 1, size, size // 2])])
+    lengths, *_ = torch.ops.fbgemm.block_bucketize_sparse_features(
+        torch.ones_like(ids),
+        ids,
+        bucketize_pos=False,
+        sequence=True,
+        block_sizes=torch.tensor([-(-size // ranks)]),
+        total_num_blocks=torch.tensor([ranks]),
+        my_size=ranks,
+        keep_orig_idx=True,
+    )
+    assert rank_of(ids.numpy(), size, ranks).tolist() == lengths.view(ranks, -1).argmax(0).tolist()
 
 
 @pytest.mark.parametrize(

@@ -12,16 +12,18 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from torchrec import KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
@@ -34,6 +36,15 @@ from tests.torch.zoo import TwoTower, bags, one_each, position_weighted, random_
 FUSED = {"compute_kernel": "fused"}
 LEARNING = {"fused_params": {"learning_rate": 0.5}}
 BIG_ROWS = 200_001
+SMALL_HASH_SIZE = 4001
+_RANDOM = torch.Generator().manual_seed(0)
+_SPANS = [(-(2**63), 2**63 - 1), (0, SMALL_HASH_SIZE)]
+ZCH_IDS = torch.cat(
+    [
+        torch.stack([torch.randint(*span, [40], generator=_RANDOM) for span in _SPANS], 1).ravel(),
+        torch.tensor([2**63 - 1, -(2**63), -1, 0, 2000, 2001, 4001, 4002, 4003, 2**62] * 2),
+    ]
+)
 QUIRKY = {"a": "SUM", "b": "MEAN", "c": "MEAN", "d": "SUM"}
 
 
@@ -190,11 +201,48 @@ def export_wrapped_collections(out):
     model = nn.Sequential(position_weighted("p", device="meta"))
     model = shard(model, {"0": (sharder, {"p": plans.table_wise(rank=1, **FUSED)})})
     export(model, out / "positions")
+    return {"positions": whole(model)}
 
-    sharder = ManagedCollisionEmbeddingBagCollectionSharder()
-    hashed = nn.Sequential(zch(bags(("z", 20, 4, ["raw"], "SUM"), device="meta")))
-    hashed = shard(hashed, {"0": (sharder, {"z": plans.row_wise(**FUSED)})})
-    return {"positions": whole(model), "zch": failure_of(lambda: export(hashed, out / "no"))}
+
+def zch_towers():
+    """One input_hash_size is TorchRec's default, and many ids are past the other."""
+    pooled = bags(("z", 21, 4, ["raw"], "SUM"), ("m", 30, 4, ["many"], "MEAN"), device="meta")
+    config = EmbeddingConfig(name="s", num_embeddings=40, embedding_dim=8, feature_names=["seen"])
+    sequences = EmbeddingCollection([config], device=torch.device("meta"))
+    return nn.ModuleList([zch(pooled), zch(sequences, input_hash_size=SMALL_HASH_SIZE)])
+
+
+def zch_batch(seed, unseen=False):
+    """Ids of both ranks, in every feature. Training reads the first 40, which fill most rows."""
+    random = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(4, [3 * 40], generator=random)
+    picks = torch.randint(len(ZCH_IDS) if unseen else 40, [lengths.sum()], generator=random)
+    return KeyedJaggedTensor(["raw", "many", "seen"], ZCH_IDS[picks], lengths=lengths)
+
+
+def zch_outputs(towers, batch):
+    results = (tower(batch)[0] for tower in towers)
+    pooled, sequences = (each.wait() if hasattr(each, "wait") else each for each in results)
+    return {"raw": pooled["raw"], "many": pooled["many"], "seen": sequences["seen"].values()}
+
+
+def train_zch(out, rank):
+    rows, learning = plans.row_wise(**FUSED), LEARNING["fused_params"]
+    pooled = ManagedCollisionEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(learning))
+    sequences = ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(learning))
+    layouts = {"0": (pooled, {"z": rows, "m": rows}), "1": (sequences, {"s": rows})}
+    model = shard(zch_towers(), layouts)
+    for step in range(4):
+        outputs = zch_outputs(model.module, zch_batch(10 * rank + step))
+        sum(each.sin().sum() for each in outputs.values()).backward()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        export(model.eval(), out / "zch")
+    dcp.save(model.state_dict(), checkpoint_id=out / "zch-checkpoint")
+    with torch.no_grad():
+        outputs = zch_outputs(model.module, zch_batch(100 + rank, unseen=True))
+    warned = [str(each.message) for each in caught if each.category is RuntimeWarning]
+    refused = failure_of(lambda: Publisher(model, out / "zch"))
+    return {"zch": outputs, "zch warned": warned, "zch publisher": refused}
 
 
 def train_copies(out, rank):
@@ -239,7 +287,7 @@ def main(rank, out):
     dist.init_process_group("gloo", meeting, patience, world_size=2, rank=rank)
     seen = train_two_towers(out, rank) | export_big_table(out, rank)
     seen |= export_wrapped_collections(out) | meet_torchrecs_quirks(out)
-    seen |= train_in_a_pipeline(out, rank)
+    seen |= train_in_a_pipeline(out, rank) | train_zch(out, rank)
     train_copies(out, rank)
     torch.save(seen, out / f"rank{rank}.pt")
     dist.barrier()

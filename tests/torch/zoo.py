@@ -214,7 +214,7 @@ def newest_rows(model_dir):
     base, *updates = directory.chain(directory.newest().version)
     rows = stored_rows(model_dir, base.version)
     for manifest in updates:
-        for name, (ids, packed) in read_update(directory, manifest).items():
+        for name, (ids, packed, _) in read_update(directory, manifest).items():
             rows[name][ids] = packed.view("<f4")[:, : rows[name].shape[1]]
     return rows
 
@@ -222,7 +222,7 @@ def newest_rows(model_dir):
 def published_ids(path, version):
     directory = ModelDirectory(path)
     update = read_update(directory, directory.manifest(version))
-    return {name: ids.tolist() for name, (ids, _) in update.items()}
+    return {name: ids.tolist() for name, (ids, _, _) in update.items()}
 
 
 def assert_same(actual, expected):

@@ -37,6 +37,11 @@ def are_lengths_of(lengths: Integers, count: int) -> bool:
     return bool(largest <= count and np.add.reduce(lengths, dtype=np.int64) == count)
 
 
+def count_by_bag(flags: NDArray[np.bool_], lengths: Integers) -> NDArray[np.int32]:
+    """How many flags are set in each run: [1, 0, 1] in runs of [2, 0, 1] gives [1, 0, 1]."""
+    return np.diff(np.flatnonzero(flags).searchsorted(offsets_of(lengths))).astype(np.int32)
+
+
 def take_runs(values: NDArray[T], starts: Integers, counts: Integers) -> NDArray[T]:
     """Join `values[start : start + count]` for each start and count."""
     ends = counts.cumsum()

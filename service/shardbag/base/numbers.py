@@ -1,6 +1,7 @@
 """Callers' numbers as arrays, refusing every conversion that would change an id."""
 
 import operator
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -43,6 +44,16 @@ def as_integers(given: Any, what: str) -> Integers:
     if len(array) and array.dtype.kind not in "iu":
         raise InvalidRequest(f"{what} must be 64-bit or 32-bit integers, not {array.dtype}")
     return array.astype(np.int64)
+
+
+def as_strings(given: Any) -> Sequence[str] | None:
+    """A flat list or array as a list, if it starts with a string, or is of strings and empty."""
+    if isinstance(given, list | tuple):
+        return given if given and isinstance(given[0], str) else None
+    if getattr(given, "ndim", 0) != 1 or getattr(given.dtype, "kind", "i") not in "UTO":
+        return None
+    items: list[Any] = given.tolist()
+    return items if not items or isinstance(items[0], str) else None
 
 
 def as_weights(given: Any, what: str) -> NDArray[np.float32]:

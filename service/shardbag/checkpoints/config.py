@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.documents import read_document
 from shardbag.model.id_policy import IdPolicyName
+from shardbag.model.keyed import Keyed, KeyType, UnknownPolicy
 from shardbag.model.schema import Dtype, Pooling, Schema, Sharding, Table
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -38,6 +39,11 @@ class TableConfig(_Section):
     checkpoint_dtype: Annotated[Dtype | None, _AnyCase] = None
     num_embeddings: _Size | None = None
     embedding_dim: _Size | None = None
+    keys: _Name | None = None
+    unknown: Annotated[UnknownPolicy | None, _AnyCase] = None
+    default_row: list[Annotated[float, Field(allow_inf_nan=False)]] | None = None
+    expected_keys: _Size | None = None
+    input_hash_size: Annotated[int, Field(ge=0, lt=2**63)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +51,17 @@ class TableConfig(_Section):
         if not isinstance(entry, dict):
             return entry
         return {k: v for k, v in entry.items() if v is not None or k not in cls.model_fields}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it says that the table has no keys."""
+        return "ids" in self.model_fields_set and self.ids != "keyed"
+
+    def keyed(self, key_type: KeyType, unknown: UnknownPolicy | None) -> Keyed:
+        """Its settings, for a source with keys of this type."""
+        default_rows = () if self.default_row is None else (tuple(self.default_row),)
+        policy, is_stated = self.unknown or unknown or "error", self.expected_keys is not None
+        return Keyed(key_type, policy, default_rows, is_size_stated=is_stated)
 
 
 class Config(_Section):
@@ -54,7 +71,12 @@ class Config(_Section):
     is_weighted: bool = False
 
     def table(
-        self, entry: TableConfig, shape: tuple[int, int], pooling: Pooling | None, dtype: Dtype
+        self,
+        entry: TableConfig,
+        shape: tuple[int, int],
+        pooling: Pooling | None,
+        dtype: Dtype,
+        keyed: Keyed | None = None,
     ) -> Table:
         """One of `tables`, with the arguments filling in what it leaves open."""
         stated = entry.pooling or pooling
@@ -65,16 +87,21 @@ class Config(_Section):
                 "(`shardbag inspect` drafts one)"
             )
         features = [entry.name] if entry.feature_names is None else entry.feature_names
+        for setting in () if keyed else ("unknown", "default_row", "expected_keys"):
+            if getattr(entry, setting) is not None:
+                raise InvalidModel(f"table {entry.name!r} has no keys, so it takes no {setting!r}")
         return Table(
             entry.name,
-            *shape,
+            (entry.expected_keys or max(shape[0], 1)) if keyed else shape[0],
+            shape[1],
             feature_names=tuple(features),
             pooling=stated,
             is_weighted=self.is_weighted if entry.is_weighted is None else entry.is_weighted,
             dtype=entry.dtype or dtype,
             sharding=entry.sharding,
             ids_per_bag=entry.ids_per_bag,
-            ids=entry.ids,
+            ids="keyed" if keyed else entry.ids,
+            keyed=keyed,
         )
 
 
@@ -98,13 +125,15 @@ def config_schema(
     """A schema for planning, from shapes alone. Pooling may be absent: no plan depends on it."""
     tables = []
     for entry in config.tables:
-        if entry.num_embeddings is None or entry.embedding_dim is None:
+        keyed = entry.keyed("int64", None) if entry.ids == "keyed" or entry.keys else None
+        rows = entry.expected_keys or entry.num_embeddings
+        if rows is None or entry.embedding_dim is None:
             raise InvalidModel(
                 f"table {entry.name!r}: without a checkpoint, the config must give its "
-                "num_embeddings and embedding_dim"
+                f"{'expected_keys' if keyed else 'num_embeddings'} and embedding_dim"
             )
-        shape = (entry.num_embeddings, entry.embedding_dim)
-        tables.append(config.table(entry, shape, pooling or "sum", dtype or "fp32"))
+        shape = (rows, entry.embedding_dim)
+        tables.append(config.table(entry, shape, pooling or "sum", dtype or "fp32", keyed))
     return Schema(tuple(tables))
 
 

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 import yaml
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.matching import is_quantized, possible_tables, table_name, unusable
+from shardbag.checkpoints.columns import Columns, column_name
+from shardbag.checkpoints.matching import (
+    array_sources,
+    is_quantized,
+    possible_tables,
+    table_name,
+    unusable,
+)
 from shardbag.checkpoints.positions import weights_around
 from shardbag.checkpoints.quantized import recorded_layouts
 from shardbag.checkpoints.tensors import Tensor
@@ -25,7 +32,8 @@ def draft_config(tensors: Sequence[Tensor], notes: Sequence[str] = ()) -> str:
     text = _INTRODUCTION + "".join(f"# Note: {note}.\n" for note in notes)
     tables = [tensor for tensor in tensors if table_name(tensor)]
     maybe = possible_tables(tensors)
-    if maybe and not tables:
+    arrays = array_sources(tensors)
+    if maybe and not tables and not arrays:
         text += "# These are guesses: an nn.Embedding looks like a Linear without a bias.\n"
         tables, maybe = maybe, []
     entries, refusals = [], []
@@ -34,11 +42,15 @@ def draft_config(tensors: Sequence[Tensor], notes: Sequence[str] = ()) -> str:
             entries.append(_entry(name, tensor, tensors))
         except InvalidModel as error:
             refusals.append(f"table {name!r}: {error}")
+    for columns in arrays:
+        entries += _array_entries(columns)
     if refusals and not entries and all(map(unusable, maybe)):
         raise InvalidModel(refusals[0])
     text += "".join(f"# LEFT OUT, as it cannot be imported: {why}.\n" for why in refusals)
     text += "is_weighted: false\n" + ("tables:\n" if entries else "tables: []\n") + "".join(entries)
-    listed = {tensor.name for tensor in [*tables, *maybe]}
+    listed = {
+        tensor.name for tensor in [*tables, *maybe, *(t for c in arrays for t in c.rows + c.keys)]
+    }
     text += _comment("Not recognised, but perhaps tables; add each with `tensor`", maybe)
     return text + _comment("Other tensors", [t for t in tensors if t.name not in listed])
 
@@ -51,7 +63,7 @@ def _names(tables: Sequence[Tensor]) -> list[str]:
     return [name if counts[name] == 1 else path for name, path in zip(names, paths, strict=True)]
 
 
-def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
+def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor], keys: str | None = None) -> str:
     if problem := unusable(tensor):
         raise InvalidModel(f"{tensor.name!r} {problem}")
     text = (
@@ -59,8 +71,11 @@ def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
         f"    feature_names: [{_quoted(name)}]\n"
         f"    pooling:  # sum, mean, or none for a sequence\n"
         f"    tensor: {_quoted(tensor.name)}  # {tensor.dtype}\n"
-        f"    num_embeddings: {tensor.shape[0]}\n"
     )
+    if keys is None:
+        text += f"    num_embeddings: {tensor.shape[0]}\n"
+    else:
+        text += f"    ids: keyed\n    keys: {keys}\n    unknown:  # error, zeros, skip or default\n"
     if not is_quantized(tensor):
         text += f"    embedding_dim: {tensor.shape[1]}\n"
     elif len(layouts := recorded_layouts(tensor, {t.name: t for t in tensors})) == 1:
@@ -70,11 +85,25 @@ def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor]) -> str:
         text += "    checkpoint_dtype:  # required: fp32, fp16, int8 or int4\n"
     if map_prefix(tensor, tensors):
         text += "    ids: zch\n"
+        text += "    input_hash_size:  # required if it was sharded for training\n"
     if weights := weights_around(tensor, tensors):
         text += (
             f"    # Its collection has position weights for {', '.join(map(_quoted, weights))}\n"
         )
     return text
+
+
+def _array_entries(columns: Columns) -> list[str]:
+    """One for each matrix. Where the keys are in doubt, the choices are listed."""
+    entries, choices = [], [_quoted(column_name(keys)) for keys in columns.keys]
+    for rows in columns.rows:
+        name = columns.origin.name if len(columns.rows) == 1 else column_name(rows)
+        keys = None
+        if choices or columns.origin.is_parquet:
+            is_clear = len(choices) == len(columns.rows) == 1
+            keys = choices[0] if is_clear else f" # one of: {', '.join(choices)}"
+        entries.append(_entry(name, rows, [], keys))
+    return entries
 
 
 def _comment(title: str, tensors: Sequence[Tensor]) -> str:

@@ -1,8 +1,9 @@
 """Streams a checkpoint's tables into the next version of a model directory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, starmap
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.checkpoints.config import load_config
-from shardbag.checkpoints.formats.detect import open_checkpoint
-from shardbag.checkpoints.matching import default_config, possible_tables, table_name
+from shardbag.checkpoints.formats.detect import open_sources
+from shardbag.checkpoints.keys import ColumnKeys, SourceKeys, naming_rows
+from shardbag.checkpoints.matching import array_sources, default_config, possible_tables, table_name
 from shardbag.checkpoints.sample import read_sample
-from shardbag.checkpoints.sources import find_sources
+from shardbag.checkpoints.sources import Defaults, find_sources
 from shardbag.checkpoints.tensors import Tensor
+from shardbag.model.id_map import IdMap
+from shardbag.model.keyed import UnknownPolicy
+from shardbag.model.keys import mix
 from shardbag.model.schema import Dtype, Pooling, Schema, Table
 from shardbag.planner.traffic import with_traffic
-from shardbag.store.datafile import PackedRows
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.keyed.sorting import Chunk, DuplicateKey, KeySorter
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges, pack_rows, unpack_rows
 
@@ -54,6 +60,7 @@ class ImportedTable:
     table: Table
     source: Tensor
     loss: Loss
+    keys: SourceKeys | None = None
 
 
 @dataclass(frozen=True)
@@ -71,12 +78,14 @@ class ImportReport:
 
 
 def import_checkpoint(
-    checkpoint: str | Path,
+    checkpoint: str | Path | Sequence[str | Path],
     model_dir: str | Path,
     *,
     config: str | Path | None = None,
     pooling: Pooling | None = None,
     dtype: Dtype | None = None,
+    unknown: UnknownPolicy | None = None,
+    input_hash_size: int | None = None,
     requests: str | Path | None = None,
     trust_pickle: bool = False,
     progress: Progress | None = None,
@@ -85,20 +94,25 @@ def import_checkpoint(
     directory = ModelDirectory(model_dir)
     settings = None if config is None else load_config(config)
     sample = None if requests is None else read_sample(requests)
-    tensors, notes = open_checkpoint(Path(checkpoint), trust_pickle=trust_pickle)
-    sources = find_sources(settings or default_config(tensors), tensors, pooling, dtype)
+    paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
+    tensors, notes = open_sources(list(map(Path, paths)), trust_pickle=trust_pickle)
+    defaults = Defaults(pooling, dtype, unknown, input_hash_size)
+    sources = find_sources(settings or default_config(tensors), tensors, defaults)
+    if unknown and not any(isinstance(source.keys, ColumnKeys) for source in sources):
+        raise InvalidModel("--unknown is for tables with a column of keys, and there is none")
     schema = Schema(tuple(source.table for source in sources))
     if sample:
         schema = with_traffic(schema, sample)
     imported = [
-        ImportedTable(table, source.rows, Loss())
+        ImportedTable(table, source.rows, Loss(), source.keys)
         for table, source in zip(schema.tables, sources, strict=True)
     ]
     id_maps = {source.table.name: source.id_map for source in sources if source.id_map}
-    manifest = directory.publish(schema, _packer(imported, progress), id_maps)
+    manifest = _publish(directory, schema, imported, id_maps, progress)
 
     used = {name for source in sources for name in source.tensor_names}
     tables = {tensor.name for tensor in [*filter(table_name, tensors), *possible_tables(tensors)]}
+    tables |= {rows.name for columns in array_sources(tensors) for rows in columns.rows}
     skipped = [tensor for tensor in tensors if tensor.name not in used]
     return ImportReport(
         manifest,
@@ -125,9 +139,15 @@ def _unapplied_state(imported: list[ImportedTable], skipped: list[Tensor]) -> It
                 )
 
 
-def _packer(imported: list[ImportedTable], progress: Progress | None) -> PackedRows:
+def _publish(
+    directory: ModelDirectory,
+    schema: Schema,
+    imported: list[ImportedTable],
+    id_maps: Mapping[str, IdMap],
+    progress: Progress | None,
+) -> Manifest:
     by_name = {item.table.name: item for item in imported}
-    done, total = 0, sum(item.table.nbytes for item in imported)
+    done, total = 0, sum(item.source.shape[0] * item.table.row_bytes for item in imported)
 
     def rows(table: Table) -> Iterator[NDArray[np.uint8]]:
         nonlocal done
@@ -137,18 +157,46 @@ def _packer(imported: list[ImportedTable], progress: Progress | None) -> PackedR
             if progress:
                 progress(done, total)
 
-    return rows
+    def rows_with_keys(table: Table, keys: SourceKeys) -> Iterator[Chunk]:
+        ranges, read_keys = chunk_ranges(table, by_name[table.name].source.shape[0]), keys.open()
+        for (start, stop), packed in zip(ranges, rows(table), strict=True):
+            with error_prefix(f"table {table.name!r}:"):
+                own, keyed_rows = read_keys(start, stop)
+            yield mix(own), packed[keyed_rows]
+
+    keyed = {
+        table.name: KeySorter(
+            table.name, keys.count, table.row_bytes, partial(rows_with_keys, table, keys)
+        )
+        for table in schema.tables
+        if (keys := by_name[table.name].keys)
+    }
+    try:
+        return directory.publish(schema, rows, id_maps, keyed)
+    except DuplicateKey as error:
+        keys = by_name[error.table].keys
+        assert isinstance(keys, ColumnKeys), "each id of a ZCH map goes to one rank"
+        raise InvalidModel(f"table {error.table!r}: {keys.describe_repeat(error.key)}") from None
 
 
 def _pack(item: ImportedTable) -> Iterator[NDArray[np.uint8]]:
     table, quantized = item.table, item.source.packed
+    ranges = chunk_ranges(table, item.source.shape[0])
     if quantized and quantized.dtype == table.dtype:
-        yield from starmap(quantized.open(), chunk_ranges(table))
+        yield from starmap(quantized.open(), ranges)
         return
-    read = item.source.open()
-    for start, stop in chunk_ranges(table):
-        rows = read(start, stop)
-        packed = pack_rows(rows, table.dtype, table=table.name, first_row=start)
+    read, name_row = (
+        item.source.open(),
+        item.keys.name_row if item.keys else _row_namer(item.source),
+    )
+    for start, stop in ranges:
+        with naming_rows(lambda row: f"table {table.name!r}: {name_row(row)}"):
+            rows = read(start, stop)
+        packed = pack_rows(rows, table.dtype, table=table.name, first_row=start, name_row=name_row)
         if (rows.itemsize, table.dtype) not in ((4, "fp32"), (2, "fp32"), (2, "fp16")):
             item.loss.add(rows, unpack_rows(packed, table.dtype, table.embedding_dim))
         yield packed
+
+
+def _row_namer(tensor: Tensor) -> Callable[[int], str]:
+    return lambda row: f"row {row} of {tensor.origin.path}" if tensor.origin else f"row {row}"

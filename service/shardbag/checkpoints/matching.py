@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from shardbag.base.errors import InvalidModel
 from shardbag.base.names import first_repeated
+from shardbag.checkpoints.columns import Columns, column_name, columns_of, holds_keys
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, Tensor
 
@@ -53,8 +54,13 @@ def owners(tensor: Tensor) -> list[str]:
 
 
 def default_config(tensors: Sequence[Tensor]) -> Config:
-    """Every recognised table, under its own name."""
-    found = [(name, tensor) for tensor in tensors if (name := table_name(tensor))]
+    """Every recognised table, under its own name, in the order of the sources."""
+    entries = {
+        tensor.name: TableConfig(name=name) for tensor in tensors if (name := table_name(tensor))
+    }
+    for columns in array_sources(tensors):
+        entries |= {str(entry.tensor): entry for entry in columns.entries()}
+    found = [(entries[tensor.name].name, tensor) for tensor in tensors if tensor.name in entries]
     if not found:
         maybe = possible_tables(tensors)
         if maybe and all(map(unusable, maybe)):
@@ -72,7 +78,36 @@ def default_config(tensors: Sequence[Tensor]) -> Config:
             f"several tables are named {twice!r}: {_some([t for n, t in found if n == twice])}; "
             "tell them apart in a config (`shardbag inspect` drafts one)"
         )
-    return Config(tables=[TableConfig(name=name) for name, _ in found])
+    return Config(tables=[entries[tensor.name] for _, tensor in found])
+
+
+def array_sources(tensors: Sequence[Tensor]) -> list[Columns]:
+    """The NumPy and Parquet sources, but for an archive that holds a model's state dict."""
+    return [each for each in columns_of(tensors) if not any(map(table_name, each.all))]
+
+
+def find_keys(entry: TableConfig, rows: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
+    """The tensor that has a key for each of these rows, if the table is to be keyed by one."""
+    where = f"table {entry.name!r}"
+    beside = next((each for each in array_sources(tensors) if each.origin is rows.origin), None)
+    if entry.is_plain and (entry.keys or (rows.origin and rows.origin.is_parquet)):
+        raise InvalidModel(f"{where} has a key for each row, so it cannot have 'ids: {entry.ids}'")
+    if entry.keys:
+        named = _named(entry.keys, beside.all if beside else []) or _named(entry.keys, tensors)
+        if len(named) != 1:
+            others = _some(named or list(filter(holds_keys, tensors))) or "none"
+            raise InvalidModel(f"{where}: 'keys' is {entry.keys!r}, but the choices are {others}")
+        keys: Tensor | None = named[0]
+    else:
+        keys = beside.keys_of(rows) if beside and not entry.is_plain else None
+    if keys and keys.problem:
+        raise InvalidModel(f"{where}: {keys.name!r} {keys.problem}")
+    if keys and not (holds_keys(keys) and keys.shape == rows.shape[:1]):
+        raise InvalidModel(
+            f"{where}: its keys must be {rows.shape[0]} integers or strings, one for each row, "
+            f"but {keys.name!r} is {keys.dtype} of shape {list(keys.shape)}"
+        )
+    return keys
 
 
 def find_tensor(entry: TableConfig, tensors: Sequence[Tensor]) -> Tensor:
@@ -92,7 +127,7 @@ def find_tensor(entry: TableConfig, tensors: Sequence[Tensor]) -> Tensor:
 
 def check_shape(entry: TableConfig, tensor: Tensor) -> None:
     for key, size in zip(("num_embeddings", "embedding_dim"), tensor.shape, strict=True):
-        if (stated := getattr(entry, key)) not in (None, size):
+        if (stated := getattr(entry, key)) not in (None, size) and any(tensor.shape):
             raise InvalidModel(
                 f"table {entry.name!r}: the config says that {key} is {stated}, "
                 f"but it is {size} in the checkpoint ({tensor.name!r})"
@@ -129,9 +164,15 @@ def _may_be_matrix(tensor: Tensor) -> bool:
 
 
 def _matches(entry: TableConfig, tensors: Sequence[Tensor]) -> list[Tensor]:
+    own = next((each for each in array_sources(tensors) if each.origin.name == entry.name), None)
     if entry.tensor:
-        exact = [tensor for tensor in tensors if tensor.name == entry.tensor]
-        return exact or [tensor for tensor in tensors if _ends_with(tensor, entry.tensor)]
+        return _named(entry.tensor, own.all if own else []) or _named(entry.tensor, tensors)
+    # An array of an archive may be named as its table is.
+    arrays = own.rows if own else [rows for each in array_sources(tensors) for rows in each.rows]
+    if named := [tensor for tensor in arrays if column_name(tensor) == entry.name]:
+        return named
+    if own:
+        return [own.only_rows()]
     weight = f"{entry.name}.weight"
     return (
         [tensor for tensor in tensors if table_name(tensor) == entry.name]
@@ -153,6 +194,11 @@ def _matches(entry: TableConfig, tensors: Sequence[Tensor]) -> list[Tensor]:
     )
 
 
+def _named(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    exact = [tensor for tensor in tensors if tensor.name == name]
+    return exact or [tensor for tensor in tensors if _ends_with(tensor, name)]
+
+
 def _not_found(entry: TableConfig, tensors: Sequence[Tensor]) -> str:
     if entry.tensor:
         wanted, what, names = entry.tensor, "tensor", [tensor.name for tensor in tensors]
@@ -160,6 +206,7 @@ def _not_found(entry: TableConfig, tensors: Sequence[Tensor]) -> str:
         wanted, what = entry.name, "table"
         names = [name for tensor in tensors if (name := table_name(tensor))]
         names += [tensor.name.removesuffix(".weight") for tensor in possible_tables(tensors)]
+        names += [each.origin.name for each in array_sources(tensors)]
     close = difflib.get_close_matches(wanted, names, n=1)
     hint = f"did you mean {close[0]!r}?" if close else "`shardbag inspect` lists what it holds"
     return f"the checkpoint has no {what} {wanted!r}; {hint}"

@@ -1,6 +1,7 @@
 """What every checkpoint reader gives: named tensors whose rows are read on demand."""
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from shardbag.model.schema import Dtype
 FLOAT_LAYOUTS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
 LAYOUTS = FLOAT_LAYOUTS | {"uint8": "u1", "uint4x2": "u1", "int32": "<i4", "int64": "<i8"}
 _MAX_READ_BYTES = 16 * 2**20
+_SUFFIXES = re.compile(
+    r"(\.(np[yz]|parquet|parq|pq|snappy|gz|gzip|zstd?|lz4|brotli|pth?|safetensors))+\Z", re.I
+)
 
 MatrixReader = Callable[[int, int], NDArray[Any]]
 """Gives rows `start` up to `stop` of a matrix. A vector is read as one column."""
@@ -29,6 +33,34 @@ class Packed(NamedTuple):
 
     dtype: Dtype
     open: Callable[[], MatrixReader]
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The NumPy file or Parquet table that an array is from. Such a source names its table."""
+
+    name: str
+    path: Path
+    locate: Callable[[int], str] | None = None
+    """For Parquet: from a row of the table to its file, and its row there."""
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.locate is not None
+
+
+class BadRow(InvalidModel):
+    """A row that cannot be read. Whoever knows its key can say more."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(f"row {row} {problem}")
+        self.row, self.problem = row, problem
+
+
+def source_name(path: Path) -> str:
+    """`item` for item.npy, item.snappy.parquet and the folder item.parquet."""
+    name = os.path.basename(os.path.abspath(path))
+    return _SUFFIXES.sub("", name) or name
 
 
 @dataclass(frozen=True)
@@ -42,10 +74,11 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     open: Callable[[], MatrixReader]
-    """For a matrix or vector with a dtype in LAYOUTS. Checks the bytes, if the format allows."""
+    """For a matrix of floats, or a vector of numbers or strings. Checks the bytes if it can."""
     problem: str | None = None
     """Why its values cannot be read, if they cannot."""
     packed: Packed | None = None
+    origin: Origin | None = None
 
     def vector(self, dtypes: Collection[str]) -> NDArray[Any]:
         """All of a one-dimensional tensor, which must have one of these dtypes."""
@@ -66,13 +99,15 @@ class Checkpoint(NamedTuple):
     notes: list[str]
 
 
-def unreadable(name: str, shape: tuple[int, ...], dtype: str, problem: str) -> Tensor:
+def unreadable(
+    name: str, shape: tuple[int, ...], dtype: str, problem: str, origin: Origin | None = None
+) -> Tensor:
     """A tensor that is an error only if it is needed."""
 
     def refuse() -> MatrixReader:
         raise InvalidModel(f"{name!r} {problem}")
 
-    return Tensor(name, shape, dtype, refuse, problem)
+    return Tensor(name, shape, dtype, refuse, problem, origin=origin)
 
 
 class SourceFile:

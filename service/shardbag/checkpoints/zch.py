@@ -8,7 +8,7 @@ import numpy as np
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.matching import owners, table_name
 from shardbag.checkpoints.tensors import Tensor
-from shardbag.model.id_map import IdMap
+from shardbag.model.id_map import IdMap, KeysByRow, keys_by_row
 
 _MODULES = "_managed_collision_collection._managed_collision_modules."
 _RAW_IDS, _ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
@@ -38,7 +38,8 @@ def refuse_stray_maps(tensors: Sequence[Tensor]) -> None:
             )
 
 
-def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> IdMap:
+def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> tuple[IdMap, list[int]]:
+    """The map, and the rows at which it was cut among ranks, from 0 to `num_rows`."""
     state = {t.name.removeprefix(prefix): t for t in tensors if t.name.startswith(prefix)}
     if _RAW_IDS not in state or _ROWS not in state:
         is_hash = "_hash_zch_identities" in state
@@ -46,9 +47,10 @@ def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> IdMap:
             f"its ids are mapped by {'multi-probe ZCH' if is_hash else 'an unknown module'} "
             f"({prefix[:-1]!r}); only MCHManagedCollisionModule can be served exactly"
         )
+    cuts = [0, num_rows]
     if "_output_segments_tensor" in state:
-        cuts = state["_output_segments_tensor"].vector(["int64"])
-        _check_one_segment(cuts[cuts >= 0].tolist(), num_rows)
+        segments = state["_output_segments_tensor"].vector(["int64"])
+        _check_cuts(cuts := segments[segments >= 0].tolist(), num_rows)
     raw_ids, rows = (state[name].vector(["int64"]) for name in (_RAW_IDS, _ROWS))
     if (
         len(raw_ids) != num_rows
@@ -57,22 +59,34 @@ def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> IdMap:
         or rows.max() >= num_rows
     ):
         raise InvalidModel(f"its ZCH map ({prefix[:-1]!r}) does not fit its {num_rows} rows")
-    if np.any(raw_ids[1:] < raw_ids[:-1]):
+    if len(cuts) == 2 and np.any(raw_ids[1:] < raw_ids[:-1]):
         raise InvalidModel(
             f"the raw ids of its ZCH map ({prefix[:-1]!r}) are not sorted, as when it was sharded; "
             "load the checkpoint into an unsharded model, and import that model's state dict"
         )
-    return IdMap(raw_ids, rows)
+    return IdMap(raw_ids, rows), cuts
 
 
-def _check_one_segment(cuts: list[int], num_rows: int) -> None:
-    if len(cuts) > 2:
+def sharded_keys(joined: IdMap, cuts: list[int], input_hash_size: int | None) -> KeysByRow:
+    if input_hash_size is None:
         raise InvalidModel(
-            f"its ZCH map was sharded over {len(cuts) - 1} ranks, each with a row of its own for "
-            "unknown ids, which cannot be served exactly; to send them all to the last row, load "
-            "the checkpoint into an unsharded model, and import that model's state dict"
+            f"its ZCH map was sharded over {len(cuts) - 1} ranks. An unknown id gets the last row "
+            "of its rank, which depends on the input_hash_size of its MCHManagedCollisionModule, "
+            "and no checkpoint records that; pass --input-hash-size, or set 'input_hash_size' in "
+            f"a config (TorchRec's default is {2**63 - 1})"
         )
-    if cuts != [0, num_rows]:
+    by_row = keys_by_row(joined, cuts, input_hash_size)
+    if len(by_row.strays):
+        raise InvalidModel(
+            f"with an input_hash_size of {input_hash_size}, id {by_row.strays[0]} would go to "
+            "another rank than the one whose map has it, so the model has another input_hash_size. "
+            "If it was trained on several numbers of ranks, use `shardbag.torch.export`"
+        )
+    return by_row
+
+
+def _check_cuts(cuts: list[int], num_rows: int) -> None:
+    if cuts[:1] != [0] or cuts[-1] != num_rows or cuts != sorted(set(cuts)):
         raise InvalidModel(
             f"its ZCH map has the output range {cuts}, not [0, {num_rows}]; "
             "a map with an output offset or another size than its table cannot be served"

@@ -40,7 +40,8 @@ class Routers:
     ) -> Pooled:
         """The answer may need assembling. It leaves out the `copies` that its version has."""
         call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request, copies), context)
-        return decode_response(await self._call(call), request.batch_size)
+        has_strings = request.id_kinds is not None and bool(request.id_kinds.strings)
+        return decode_response(await self._call(call), request.batch_size, has_strings)
 
     async def contents(self, version: int | None) -> Contents:
         description_id, model = self._described

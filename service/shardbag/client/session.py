@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import DeadlineExceeded, Error
+from shardbag.base.errors import DeadlineExceeded, Error, InvalidRequest
 from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
 from shardbag.client.throttle import Throttle
@@ -60,6 +60,10 @@ class Session:
             pooled = await self._batcher.lookup(request, context)
         except DeadlineExceeded:
             throttle.expired(started, context.seconds)
+            raise
+        except InvalidRequest as error:
+            if request.id_kinds is not None:
+                request.id_kinds.name_string(error)
             raise
         finally:
             throttle.leave(size)

@@ -67,9 +67,7 @@ class ServedVersion:
         if (known := self._matches.get(copies)) is None:
             offered = set(split_content_ids(copies))
             ours = zip(self.model.tables, split_content_ids(self.content_ids), strict=True)
-            same = {
-                t.name: each for t, each in ours if each in offered and t.id_policy.can_be_copied
-            }
+            same = {t.name: each for t, each in ours if each in offered and t.can_be_copied}
             if len(self._matches) >= _CACHED_MATCHES:
                 self._matches.clear()
             known = self._matches[copies] = frozenset(same), b"".join(same.values())

@@ -20,6 +20,7 @@ class AdmittedRequest(Request):
     ) -> None:
         parts, size, options = request.parts, request.batch_size, request.options
         super().__init__(parts, size, options, request.is_variable, request.inverse)
+        self.id_kinds, self.unknown_in_copies = request.id_kinds, request.unknown_in_copies
         self.version, self.live, self.route = version, live, route
         self.reply_bytes = route.reply_bytes(request)
         self.members = 1

@@ -11,7 +11,12 @@ from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.admitted import AdmittedRequest
 from shardbag.fanout.hedged_call import HedgedCall, RetryBudget, call_any
 from shardbag.fanout.threads import off_the_loop
-from shardbag.messages.pools import decode_blocks, encode_pool_request, encode_version_check
+from shardbag.messages.pools import (
+    decode_blocks,
+    decode_not_found,
+    encode_pool_request,
+    encode_version_check,
+)
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
 from shardbag.routing.merge import ReplyBlock, merge, outputs_touched
@@ -19,6 +24,7 @@ from shardbag.routing.prepare import Prepared, prepare
 from shardbag.routing.route import Route
 from shardbag.routing.shortcuts import NO_SHORTCUTS, Shortcuts
 from shardbag.routing.split import Work, split
+from shardbag.routing.unknown_keys import NotFoundIn
 from shardbag.transport.connection import Outgoing
 from shardbag.v1.stream_pb2 import METHOD_POOL
 
@@ -34,6 +40,7 @@ class Observer:
     def shard_answered(self, slot: int, seconds: float) -> None: ...
     def retried(self, reason: str) -> None: ...
     def skipped(self, feature: str, table: str, count: int) -> None: ...
+    def unknown(self, feature: str, table: str, count: int) -> None: ...
     def merged(self, request: Request, context: CallContext) -> None: ...
 
 
@@ -121,11 +128,11 @@ class Fanout:
             missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]
         sent = time.monotonic()
-        blocks = await self._gather(request, context, work)
+        blocks, not_found = await self._gather(request, context, work)
         if local_tables and not work:
             await self._check_version(request, context)
         gathered = time.monotonic()
-        arguments = route, prepared, blocks, version.model.version, missing
+        arguments = route, prepared, blocks, version.model.version, missing, not_found
         is_large = _has_much_to_merge(request, prepared, blocks)
         pooled = await off_the_loop(merge, *arguments) if is_large else merge(*arguments)
         pooled._version_uid, pooled._copies_used = version.model.version_uid, copies_used
@@ -136,7 +143,18 @@ class Fanout:
         self._observer.merged(request, context)
         for output, count in prepared.skipped:
             self._observer.skipped(output.feature, output.table.name, count)
+        if not_found or request.unknown_in_copies:
+            self._count_unknown(request, pooled, local_tables)
         return pooled
+
+    def _count_unknown(
+        self, request: AdmittedRequest, pooled: Pooled, local_tables: frozenset[str]
+    ) -> None:
+        from_shards, from_copies = pooled.unknown, request.unknown_in_copies or {}
+        for name, (_, feature, table, *_) in request.route.keyed_outputs.items():
+            count = (from_copies if table.name in local_tables else from_shards).get(name, 0)
+            # A caller's own count cannot be checked, but it cannot be more than its ids.
+            self._observer.unknown(feature, table.name, min(count, request.num_ids))
 
     def _route(self, request: AdmittedRequest, local_tables: frozenset[str]) -> Route:
         """The request's route, with the shortcuts that pay for it."""
@@ -179,7 +197,7 @@ class Fanout:
 
     async def _gather(
         self, request: AdmittedRequest, context: CallContext, work: list[Work]
-    ) -> list[ReplyBlock]:
+    ) -> tuple[list[ReplyBlock], list[NotFoundIn]]:
         """Send each slot its work, all at once, and wait for every reply."""
         version, calls = request.version, []
         try:
@@ -195,7 +213,7 @@ class Fanout:
                     else version.slots[slot].copy
                 )
                 calls.append((slot, items, HedgedCall(replicas, sent, self._budget)))
-            blocks = []
+            blocks, not_found = [], []
             for slot, items, call in calls:
                 try:
                     received = await call.answer
@@ -205,7 +223,9 @@ class Fanout:
                     raise _SlotLost(slot, None if is_older else error) from None
                 self._observer.shard_answered(slot, call.seconds)
                 blocks += decode_blocks(items, received.data)
-            return blocks
+                if received.response:
+                    not_found += decode_not_found(items, received.response)
+            return blocks, not_found
         finally:
             for _, _, call in calls:
                 call.cancel()

@@ -1,7 +1,7 @@
 """Synthetic requests, described as facebookresearch/param describes an embedding load."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ class Feature(NamedTuple):
     """For a position-weighted feature, how many weights it has."""
     takes_any_id: bool = False
     """Whether all its tables map raw ids to rows."""
+    keys: NDArray[np.int64] | None = None
+    """For a keyed table, the key that stands for each of `rows` rows."""
 
 
 class Arrays(NamedTuple):
@@ -43,11 +45,14 @@ RequestArrays = tuple[Arrays, ...]
 """The unweighted features, then the weighted ones. A kind that the model lacks is left out."""
 
 
-def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature]:
+def features_of(
+    schema: Schema, ids_per_bag: Sequence[int] = (), keys: Mapping[str, NDArray[np.int64]] = {}
+) -> list[Feature]:
     """The model's features in the order of its tables.
 
     `ids_per_bag` has one number for all features or one for each. Without it, the hints that
     the model was imported with are used. A position-weighted bag is cut to its weights' length.
+    `keys` has some real keys for each feature of a keyed table.
     """
     tables_of = schema.tables_of
     if len(ids_per_bag) == 0:
@@ -64,9 +69,10 @@ def features_of(schema: Schema, ids_per_bag: Sequence[int] = ()) -> list[Feature
     for (name, tables), ids in zip(tables_of.items(), ids_per_bag, strict=True):
         positions = [len(table.position_weights_of(name)) for table in tables]
         longest = min(filter(None, positions), default=None)
-        rows = min(table.num_embeddings for table in tables)
+        rows = len(keys[name]) if name in keys else min(table.num_embeddings for table in tables)
         weighted, any_id = schema.takes_weights(name), all(t.id_policy.takes_any_id for t in tables)
-        features.append(Feature(name, rows, min(ids, longest or ids), weighted, longest, any_id))
+        ids = min(ids, longest or ids)
+        features.append(Feature(name, rows, ids, weighted, longest, any_id, keys.get(name)))
     return features
 
 
@@ -107,7 +113,10 @@ def _draw_group(
 ) -> list[Arrays]:
     keys = tuple(feature.name for feature in features)
     lengths = np.repeat([feature.ids_per_bag for feature in features], batch_size).astype(np.int32)
-    ids = np.hstack([_draw_ids(feature, count, batch_size, alpha, rng) for feature in features])
+    drawn = [
+        (feature.keys, _draw_ids(feature, count, batch_size, alpha, rng)) for feature in features
+    ]
+    ids = np.hstack([rows if keys is None else keys[rows] for keys, rows in drawn])
     # Stacking broadcast arrays can give column-major order, and each row is sent as it lies.
     ids = np.ascontiguousarray(ids)
     if not features[0].weighted:

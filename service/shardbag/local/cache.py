@@ -4,19 +4,21 @@ import asyncio
 import time
 from typing import NamedTuple
 
-import numpy as np
-
 from shardbag.base.errors import NotFound
-from shardbag.local.copies import Copies, Copy
+from shardbag.local.copies import Copies
+from shardbag.local.copy import Copy
 from shardbag.local.demand import Demand
-from shardbag.local.fetch import Wanted, fetch
+from shardbag.local.fetch import count_keys, fetch
+from shardbag.local.receivers import KeyReceiver, RowReceiver, TableReceiver
 from shardbag.local.source import CALL_SECONDS, RowSource
+from shardbag.model.cost import held_row_bytes
 from shardbag.model.model import Model, split_content_ids
 from shardbag.model.schema import Table
 
 DEFAULT_MAX_BYTES = 32 * 2**20
 DEFAULT_SHARE_OF_MODEL = 0.1
 _MAX_VERSIONS = 4
+_LEAST_DIRECTORY_BYTES = 16
 
 
 class _Followed:
@@ -53,6 +55,8 @@ class TableCache:
         self.is_fetching = False
         self._followed: dict[int | None, _Followed] = {}
         self._most_used: Copies | None = None
+        self._key_counts: dict[bytes, int] = {}
+        """Of the keyed tables of the versions that are followed, by content id."""
 
     def copies_for(self, version: int | None) -> Copies | None:
         followed = self._followed.get(version)
@@ -85,9 +89,10 @@ class TableCache:
                 self.is_fetching = False
             self.fetched_bytes += fetched.nbytes
             failures += fetched.failures.values()
-            for content_id, (table, rows, *_) in missing.items():
-                if table.name not in fetched.failures:
-                    self.held[content_id] = Copy(table, content_id, model.version_uid, rows)
+            for content_id, receiver in missing.items():
+                if receiver.table.name not in fetched.failures:
+                    self.held[content_id] = receiver.finish(content_id, model.version_uid)
+            missing.clear()  # Frees the outdated copies.
             self._offer(choices)
         if failures:
             raise failures[0]
@@ -95,7 +100,7 @@ class TableCache:
     async def _choose(self) -> list[_Choice]:
         """The version that is used most chooses first, and the others share what room is left."""
         names = {copy.table.name for copy in self.held.values()}
-        choices, sizes = [], dict[bytes, int]()
+        choices, sizes, in_use = [], dict[bytes, int](), set[bytes]()
         for version, followed in sorted(self._followed.items(), key=self._use_of, reverse=True):
             followed.calls /= 2
             try:
@@ -107,28 +112,46 @@ class TableCache:
             if not content_ids:
                 continue
             ids = dict(zip(model.schema.by_name, split_content_ids(content_ids), strict=True))
-            room, tables = self._budget(model) - sum(sizes.values()), {}
-            for table in self.demand.rank(model, names, time.monotonic()):
-                if (content_id := ids[table.name]) not in sizes and table.nbytes <= room:
-                    sizes[content_id] = table.nbytes
-                    room -= table.nbytes
+            in_use.update(ids.values())
+            nbytes = await self._sizes(model, ids)
+            room, tables = self._budget(model, nbytes) - sum(sizes.values()), {}
+            for table in self.demand.rank(model, names, time.monotonic(), nbytes):
+                if (content_id := ids[table.name]) not in sizes and nbytes[table.name] <= room:
+                    sizes[content_id] = nbytes[table.name]
+                    room -= nbytes[table.name]
                 if content_id in sizes:
                     tables[content_id] = table
             choices.append(_Choice(followed, model, tables))
+        self._key_counts = {key: n for key, n in self._key_counts.items() if key in in_use}
         return choices
+
+    async def _sizes(self, model: Model, ids: dict[str, bytes]) -> dict[str, int]:
+        """The bytes of each table that can be copied. Only the shards know a keyed table's."""
+        tables, counts = [table for table in model.tables if table.can_be_copied], self._key_counts
+        if uncounted := [
+            table for table in tables if table.keyed and ids[table.name] not in counts
+        ]:
+            told = await count_keys(self._source, model, uncounted)
+            counts.update((ids[name], count) for name, count in told.items())
+        sizes = {table.name: table.nbytes for table in tables if not table.keyed}
+        for table in tables:
+            if table.keyed and (count := counts.get(ids[table.name])) is not None:
+                rows = count + (len(table.keyed.default_rows) or 1)
+                sizes[table.name] = rows * held_row_bytes(table) + _LEAST_DIRECTORY_BYTES
+        return sizes
 
     def _use_of(self, item: tuple[int | None, _Followed]) -> float:
         """The leader keeps its place against a near equal, or the two would take turns."""
         followed = item[1]
         return followed.calls * (2 if followed.copies is self._most_used else 1)
 
-    def _budget(self, model: Model) -> int:
+    def _budget(self, model: Model, sizes: dict[str, int]) -> int:
         if self._max_bytes is not None:
             return self._max_bytes
-        share = DEFAULT_SHARE_OF_MODEL * sum(table.nbytes for table in model.tables)
+        share = DEFAULT_SHARE_OF_MODEL * sum(sizes.get(t.name, t.nbytes) for t in model.tables)
         return min(DEFAULT_MAX_BYTES, int(share))
 
-    def _make_room(self, choices: list[_Choice]) -> list[dict[bytes, Wanted]]:
+    def _make_room(self, choices: list[_Choice]) -> list[dict[bytes, TableReceiver]]:
         """For each choice, what to fetch. Copies that were not chosen are reused or freed."""
         chosen = {content_id for choice in choices for content_id in choice.tables}
         outdated = {
@@ -139,9 +162,16 @@ class TableCache:
         covered, missing = set(self.held), []
         for choice in choices:
             tables = {key: table for key, table in choice.tables.items() if key not in covered}
-            missing.append({key: _wanted(t, outdated.pop(t, None)) for key, t in tables.items()})
+            missing.append(
+                {key: self._receiver(key, t, outdated.pop(t, None)) for key, t in tables.items()}
+            )
             covered.update(tables)
         return missing
+
+    def _receiver(self, content_id: bytes, table: Table, outdated: Copy | None) -> TableReceiver:
+        if table.keyed:
+            return KeyReceiver(table, outdated, self._key_counts[content_id])
+        return RowReceiver(table, outdated)
 
     def _offer(self, choices: list[_Choice]) -> None:
         """Let lookups use those of the chosen tables that are held."""
@@ -154,11 +184,3 @@ class TableCache:
         for followed in self._followed.values():
             followed.copies = offered.get(followed)
         self._most_used = next(iter(offered.values()), None)
-
-
-def _wanted(table: Table, outdated: Copy | None) -> Wanted:
-    # Not in place, since lookups that are under way may still pool the old rows.
-    rows = np.empty((table.num_embeddings, table.row_bytes), np.uint8)
-    if outdated is None:
-        return Wanted(table, rows, rows, "")
-    return Wanted(table, rows, outdated.rows, outdated.version_uid)

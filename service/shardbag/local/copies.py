@@ -1,7 +1,7 @@
 """Copies of one version's tables, and the pooling of a request's bags from them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from shardbag import native
 from shardbag.base.errors import Error
+from shardbag.local.copy import Copy
+from shardbag.local.keys import FoundRows, KeyFinder
 from shardbag.model.model import Model, split_content_ids
-from shardbag.model.schema import Table
 from shardbag.request.assemble import check_fits_fp16, refuse_overflow
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput, StoredForm
@@ -24,15 +25,6 @@ from shardbag.routing.shortcuts import is_smaller_stored
 _CACHED_ROUTES = 64
 
 
-class Copy(NamedTuple):
-    """All of a table's stored rows, as the version with this uid has them. They never change."""
-
-    table: Table
-    content_id: bytes
-    version_uid: str
-    rows: NDArray[np.uint8]
-
-
 class Copies:
     """Some tables of one version. A lookup keeps the set that it offered until it is answered."""
 
@@ -40,7 +32,11 @@ class Copies:
         self.by_table = by_table
         self.offer = lru_cache(_CACHED_ROUTES)(partial(_offer, by_table))
         """From a signature's keys to the content ids of the copies that serve them."""
-        self.route = lru_cache(_CACHED_ROUTES)(partial(LocalRoute, model, by_table))
+        self.has_keys = any(copy.key_index for copy in by_table.values())
+        self.key_finder = lru_cache(_CACHED_ROUTES)(partial(KeyFinder, model.schema, by_table))
+        self.route = lru_cache(_CACHED_ROUTES)(
+            partial(LocalRoute, model, by_table, self.key_finder)
+        )
 
     def is_of(self, by_table: Mapping[str, Copy]) -> bool:
         ours, theirs = self.by_table.values(), by_table.values()
@@ -71,7 +67,12 @@ class LocalRoute:
     """
 
     def __init__(
-        self, model: Model, by_table: Mapping[str, Copy], signature: Signature, used: bytes
+        self,
+        model: Model,
+        by_table: Mapping[str, Copy],
+        key_finder: Callable[[Signature], KeyFinder],
+        signature: Signature,
+        used: bytes,
     ) -> None:
         confirmed = set(split_content_ids(used))
         self._rows = {n: copy.rows for n, copy in by_table.items() if copy.content_id in confirmed}
@@ -81,7 +82,13 @@ class LocalRoute:
         outputs = [output for output in every if output.table.name in self._rows]
         self.widest_row = max([output.table.embedding_dim for output in outputs], default=0)
         self._half = signature.options.dtype == "fp16"
-        self._rewrites, rewritten = plan_rewrites(outputs, first_part=len(signature.keys))
+        self._keyed_names = {output.name for output in outputs if output.table.keyed}
+        by_row = [output for output in outputs if not output.table.keyed]
+        self._rewrites, rewritten = plan_rewrites(by_row, first_part=len(signature.keys))
+        for output in filter(lambda output: output.table.keyed, outputs):
+            part, key = key_finder(signature).places[output.name]
+            first_part = len(signature.keys) + len(self._rewrites)
+            rewritten[output.name] = output._replace(part=first_part + part, key=key)
         self._sequences = [out for out in rewritten.values() if out.table.pooling == "none"]
         self._sequence_names = [out.name for out in every if out.table.pooling == "none"]
 
@@ -108,10 +115,15 @@ class LocalRoute:
             rows, table.dtype, table.embedding_dim, output.key, column, is_mean, is_weighted
         )
 
-    def parts_of(self, request: Request) -> list[JaggedBatch]:
-        """The request's own parts, then those in which raw ids have become rows."""
+    def parts_of(self, request: Request, found: FoundRows | None) -> list[JaggedBatch]:
+        """The request's own parts, then those in which raw ids and keys have become rows."""
         rewritten = [rewrite.apply(request.parts[rewrite.part])[0] for rewrite in self._rewrites]
-        return request.parts + rewritten
+        return request.parts + rewritten + (found.parts if found else [])
+
+    def add_unknown(self, pooled: Pooled, found: FoundRows) -> None:
+        """Only of the copies that were used. The shards have answered for the others."""
+        if own := {name: found.unknown[name] for name in found.unknown.keys() & self._keyed_names}:
+            pooled._unknown = (pooled._unknown or {}) | own
 
     def pool_into(self, values: Floats, parts: list[JaggedBatch]) -> bool:
         """Into their columns of the whole answer. False if a sum does not fit in fp16."""

@@ -1,7 +1,7 @@
 """What lookups ask of each table, and from that, which tables are worth a copy."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from shardbag.model.model import Model
 from shardbag.model.schema import Table
@@ -44,8 +44,10 @@ class Demand:
             self._seen.add(keys)
         return is_new
 
-    def rank(self, model: Model, held: Collection[str], now: float) -> list[Table]:
-        """The tables in use that can be copied, by bytes saved for each byte held, best first."""
+    def rank(
+        self, model: Model, held: Collection[str], now: float, sizes: Mapping[str, int]
+    ) -> list[Table]:
+        """The tables in use among `sizes`, by bytes saved for each byte held, best first."""
         # At most one halving, so that a rest does not erase what came before it.
         kept: float = 0.5 ** min((now - self._ranked_at) / _HALF_LIFE_SECONDS, 1)
         saved = {table.name: kept * self._saved.get(table.name, 0) for table in model.tables}
@@ -64,7 +66,9 @@ class Demand:
         self._saved, self._ranked_at = saved, now
 
         def worth(table: Table) -> float:
-            return saved[table.name] / table.nbytes * (_HELD_BONUS if table.name in held else 1)
+            return (
+                saved[table.name] / sizes[table.name] * (_HELD_BONUS if table.name in held else 1)
+            )
 
-        used = [t for t in model.tables if saved[t.name] and t.id_policy.can_be_copied]
+        used = [t for t in model.tables if saved[t.name] and t.name in sizes]
         return sorted(used, key=worth, reverse=True)

@@ -9,6 +9,7 @@ from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest
 from shardbag.fanout.threads import off_the_loop
 from shardbag.local.copies import LocalRoute
+from shardbag.local.keys import FoundRows
 from shardbag.request.assemble import (
     check_fits_fp16,
     detached,
@@ -30,12 +31,16 @@ _WRITE_COST = 4
 
 
 async def finish(
-    pooled: Pooled, request: Request, context: CallContext, local: LocalRoute | None
+    pooled: Pooled,
+    request: Request,
+    context: CallContext,
+    local: LocalRoute | None = None,
+    found: FoundRows | None = None,
 ) -> None:
     """Add the local outputs and, unless the caller `accepts_blocks`, assemble the answer."""
     if local is None and request.options.accepts_blocks:
         return
-    arguments = pooled, request, local, context.allocate_answer or _new_matrix
+    arguments = pooled, request, local, found, context.allocate_answer or _new_matrix
     try:
         if _work_of(pooled, request, local) > _THREAD_FROM_VALUES:
             await off_the_loop(_finish, *arguments)
@@ -58,12 +63,20 @@ def _new_matrix(pooled: Pooled, shape: tuple[int, int]) -> Floats:
     return np.empty(shape, pooled.values.dtype)
 
 
-def _finish(pooled: Pooled, request: Request, local: LocalRoute | None, allocate: Allocate) -> None:
+def _finish(
+    pooled: Pooled,
+    request: Request,
+    local: LocalRoute | None,
+    found: FoundRows | None,
+    allocate: Allocate,
+) -> None:
     accepts_blocks, groups = request.options.accepts_blocks, pooled._groups
-    parts = [] if local is None else local.parts_of(request)
+    parts = [] if local is None else local.parts_of(request, found)
     if local is not None:
         local.add_sequences(pooled, parts, may_store=accepts_blocks)
         pooled._copies_used = b""
+        if found and found.unknown:
+            local.add_unknown(pooled, found)
     if not accepts_blocks and pooled.sequences:
         unpack_sequences(pooled)
         for name, (rows, lengths) in pooled.sequences.items():

@@ -8,8 +8,10 @@ from typing import Generic, TypeVar
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error
+from shardbag.fanout.threads import off_the_loop
 from shardbag.local.cache import TableCache
 from shardbag.local.finish import finish
+from shardbag.local.keys import FoundRows, KeyFinder
 from shardbag.local.source import RowSource
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request, Signature
@@ -26,6 +28,8 @@ _PAUSE_SECONDS, _PAUSE_SECONDS_PER_BYTE = 0.05, 1 / 2**25
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 # With no new version and no new keys, the choice of tables is made again this often.
 _RECONSIDER_SECONDS = 10.0
+# Finding more keys than this would hold up the event loop for milliseconds.
+_THREAD_FROM_IDS = 2**18
 
 
 class LocalTables(Generic[R]):
@@ -58,7 +62,7 @@ class LocalTables(Generic[R]):
         options = request.options
         if options.copies is not None or not self._is_on or not request.num_bags:
             pooled = await self._send(request, context, options.copies)
-            await finish(pooled, request, context, None)
+            await finish(pooled, request, context)
             return pooled
 
         signature, copies = request.signature(), self.cache.copies_for(options.version)
@@ -66,11 +70,14 @@ class LocalTables(Generic[R]):
         # their way, it should not fetch the same rows again.
         nothing = b"" if self.cache.is_fetching else None
         offer = (copies and copies.offer(signature.keys)) or nothing
+        found = None
+        if offer and copies and copies.has_keys:
+            found = await _find_keys(copies.key_finder(signature), request)
+            offer = offer if found else b""
         pooled = await self._send(request, context, offer)
         used = pooled._copies_used
-        await finish(
-            pooled, request, context, copies.route(signature, used) if copies and used else None
-        )
+        route = copies.route(signature, used) if copies and used else None
+        await finish(pooled, request, context, route, found)
         if pooled._version_uid and self._is_on:  # An older router sends no uid, and has no rows.
             self._record(signature, request, pooled)
         return pooled
@@ -99,3 +106,11 @@ class LocalTables(Generic[R]):
             await asyncio.sleep(pause + fetched * _PAUSE_SECONDS_PER_BYTE)
         finally:
             self._refreshing = None
+
+
+async def _find_keys(finder: KeyFinder, request: Request) -> FoundRows | None:
+    is_large = request.num_ids > _THREAD_FROM_IDS
+    found = await off_the_loop(finder.find, request) if is_large else finder.find(request)
+    unknown = found.unknown if found else {}
+    request.unknown_in_copies = {name: int(in_bags.sum()) for name, in_bags in unknown.items()}
+    return found

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.base.errors import Error
+from shardbag.base.errors import Error, InvalidRequest
 from shardbag.messages.lookups import INT32, VALUE_TYPES
 from shardbag.model.schema import Dtype, row_bytes
 from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput, StoredForm
@@ -24,7 +24,7 @@ class LookupReply:
     """A router's reply to one lookup. `call_id` is None if that came as a unary call."""
 
     def __init__(self, call_id: int | None) -> None:
-        self.is_variable = False
+        self.is_variable = self.has_strings = False
         self._call_id = call_id
         self._in_place: tuple[Floats, ReplyBody] | None = None
 
@@ -42,10 +42,12 @@ class LookupReply:
         if self._in_place is not None and self._in_place[0] is pooled.values:
             return self._in_place[1]
         # A unary response has to carry its sequences' rows itself.
-        return _encode_response(pooled, self._call_id is None, self.is_variable)
+        return _encode_response(pooled, self._call_id is None, self.is_variable, self.has_strings)
 
 
-def _encode_response(pooled: Pooled, inline_sequences: bool, is_variable: bool) -> ReplyBody:
+def _encode_response(
+    pooled: Pooled, inline_sequences: bool, is_variable: bool, has_strings: bool
+) -> ReplyBody:
     """The response without its values, and the values."""
     groups, stored = pooled._groups, pooled._stored or {}
     rest = pb.LookupResponse(
@@ -56,6 +58,10 @@ def _encode_response(pooled: Pooled, inline_sequences: bool, is_variable: bool) 
         missing=pooled.missing,
         copies_used=pooled._copies_used,
     )
+    if has_strings:
+        rest.has_checked_strings = True
+    for name, counts in pooled._unknown.items() if pooled._unknown else ():
+        rest.unknown.add(output=name, count=int(counts.sum()), in_each_bag=counts.tobytes())
     arrays = [pooled.values] if groups is None else []
     for outputs, features, values, dtype in groups or ():
         names = features if is_variable else None
@@ -79,9 +85,11 @@ def _encode_outputs(keys: tuple[str, ...], dims: tuple[int, ...]) -> bytes:
     return pb.LookupResponse(keys=keys, dims=dims).SerializeToString()
 
 
-def decode_response(received: Received, batch_size: int) -> Pooled:
+def decode_response(received: Received, batch_size: int, has_strings: bool = False) -> Pooled:
     """Its arrays are views of the reply."""
     message = pb.LookupResponse.FromString(received.response)
+    if has_strings and not message.has_checked_strings:
+        raise InvalidRequest("the request has string keys, and this router is too old for them")
     dims, reader = message.dims[:], _Reader(received.data, VALUE_TYPES[message.value_type])
     groups, copies_used = [], message.copies_used
     for group in message.groups:
@@ -101,6 +109,8 @@ def decode_response(received: Received, batch_size: int) -> Pooled:
     pooled = Pooled(message.keys[:], dims, values, message.version, message.missing[:], sequences)
     pooled._groups, pooled._stored = groups if has_groups else None, stored or None
     pooled._version_uid, pooled._copies_used = message.version_uid, copies_used
+    if unknown := message.unknown:
+        pooled._unknown = {each.output: np.frombuffer(each.in_each_bag, INT32) for each in unknown}
     return pooled
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import as_unsigned
 from shardbag.request.batch import JaggedBatch
+from shardbag.request.id_kinds import IdKinds
 from shardbag.request.request import Limits, Options, Request
 from shardbag.transport.frames import array_field, array_from, field, parse
 from shardbag.v1 import embeddings_pb2 as pb
@@ -33,6 +34,11 @@ def encode_request(request: Request, copies: bytes | None = None) -> bytes:
             accepts_blocks=True,
             copies=copies,
         )
+        if (kinds := request.id_kinds) is not None:
+            head.string_features.extend(kinds.strings)
+            head.integer_features.extend(kinds.integers)
+        if request.unknown_in_copies:
+            head.unknown_in_copies.update(request.unknown_in_copies)
         chunks: list[bytes | memoryview] = [head.SerializeToString()]
         for batch in request.parts:
             chunks += field(head.FEATURES_FIELD_NUMBER, _encode_batch(batch, request.is_variable))
@@ -81,7 +87,17 @@ def decode_request(data: bytes, limits: Limits) -> Request:
         batch = _decode_batch(tensor, size)
         parts += batch._by_batch_size()
         is_variable |= bool(batch.batch_size_per_key)
-    return Request(parts, size, options, is_variable)
+    request = Request(parts, size, options, is_variable)
+    strings, integers, unknown = (
+        message.string_features,
+        message.integer_features,
+        message.unknown_in_copies,
+    )
+    if strings or integers or unknown:
+        limits.check_sizes(size, max(len(strings), len(integers)), 0)
+        request.id_kinds = IdKinds(frozenset(strings), frozenset(integers))
+        request.unknown_in_copies = unknown
+    return request
 
 
 def _decode_batch(tensor: pb.KeyedJaggedTensor, batch_size: int) -> JaggedBatch:

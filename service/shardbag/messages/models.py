@@ -6,6 +6,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.keyed import Keyed
 from shardbag.model.model import UNDERSTOOD, Model
 from shardbag.model.plan import Piece, Plan
 from shardbag.model.schema import Schema, Table
@@ -50,6 +51,8 @@ def _encode_table(table: Table) -> pb.Table:
     settings = asdict(table)
     settings["position_weights"] = [{"weights": weights} for weights in table.position_weights]
     settings["traffic"] = [{"row": row, "share": share} for row, share in table.traffic]
+    if table.keyed:
+        settings["keyed"]["default_rows"] = [{"values": row} for row in table.keyed.default_rows]
     return pb.Table(**settings)
 
 
@@ -58,7 +61,14 @@ def _decode_table(message: pb.Table) -> Table:
     settings["feature_names"] = tuple(message.feature_names)
     settings["position_weights"] = tuple(tuple(each.weights) for each in message.position_weights)
     settings["traffic"] = tuple((point.row, point.share) for point in message.traffic)
+    settings["keyed"] = _decode_keyed(message.keyed) if message.HasField("keyed") else None
     return Table(**settings)
+
+
+def _decode_keyed(message: pb.Keyed) -> Keyed:
+    settings = {field.name: getattr(message, field.name) for field in fields(Keyed)}
+    settings["default_rows"] = tuple(tuple(row.values) for row in message.default_rows)
+    return Keyed(**settings)
 
 
 def as_json(message: Message) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from shardbag.model.model import Model
 from shardbag.routing.bags import Bags
 from shardbag.routing.merge import ReplyBlock, block_layout
 from shardbag.routing.split import Work
+from shardbag.routing.unknown_keys import NotFoundIn
 from shardbag.transport.frames import array_field, array_from, field
 from shardbag.v1 import shards_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
@@ -86,3 +87,9 @@ def decode_blocks(work: Sequence[Work], data: memoryview) -> list[ReplyBlock]:
         shard = work[0].kernel_call.shard
         raise Error(f"shard {shard} sent {len(data)} bytes in place of {offset}")
     return blocks
+
+
+def decode_not_found(work: Sequence[Work], response: bytes) -> list[NotFoundIn]:
+    """The kernel calls for which a shard did not find some keys."""
+    reported = zip(work, pb.PoolResponse.FromString(response).not_found, strict=True)
+    return [(item, np.frombuffer(positions, INT32)) for item, positions in reported if positions]

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from operator import itemgetter
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.plan import Piece
 from shardbag.model.schema import Table
 
 # Rough weights. An id is checked, sent and likely to miss the cache. A reply is copied a few times.
@@ -15,6 +16,8 @@ ID_WORK = 64
 REPLY_FLOAT_WORK = 16
 # An id map has a raw id and a row number for each row.
 ID_MAP_BYTES = 16
+# A mixed key, and at most this much of the directory.
+KEY_INDEX_BYTES = 8 + 2
 
 MAX_IDS_PER_BAG = 10**9
 # The unit in which shares of one table's lookups are counted.
@@ -22,11 +25,18 @@ ALL_LOOKUPS = 2**50
 
 
 def held_row_bytes(table: Table) -> int:
+    if table.keyed:
+        return table.row_bytes + KEY_INDEX_BYTES
     return table.row_bytes + (ID_MAP_BYTES if table.id_policy.has_id_map else 0)
 
 
 def held_bytes(table: Table) -> int:
     return table.num_embeddings * held_row_bytes(table)
+
+
+def expected_rows(table: Table, piece: Piece) -> int:
+    """The piece's rows, or its share of a keyed table's expected keys."""
+    return -(-table.num_embeddings * piece.rows // table.span)
 
 
 def stays_whole(table: Table) -> bool:

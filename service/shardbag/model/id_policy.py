@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.jagged import Integers
 
-IdPolicyName = Literal["exact", "skip", "modulo", "modulo_unsigned", "zch"]
+IdPolicyName = Literal["exact", "skip", "modulo", "modulo_unsigned", "zch", "keyed"]
 
 SKIPPED = -1
 
@@ -37,11 +37,6 @@ class IdPolicy(NamedTuple):
         """Whether every 64-bit id is valid. If not, one that is not a row is an error."""
         return self.mapped_by != "caller"
 
-    @property
-    def can_be_copied(self) -> bool:
-        """Whether a process that has only the rows can pool them, as a local table."""
-        return self.mapped_by != "shard"
-
     def rows_of(self, ids: Integers, num_rows: int | Integers) -> NDArray[np.int64]:
         """The router's mapping: each id's row, or `SKIPPED`. Ids that others map are unchanged.
 
@@ -63,4 +58,8 @@ ID_POLICIES: dict[IdPolicyName, IdPolicy] = {
     "modulo": IdPolicy("modulo", "router"),
     "modulo_unsigned": IdPolicy("modulo_unsigned", "router"),
     "zch": IdPolicy("zch", "shard", has_id_map=True, can_be_cut=False, takes_updates=False),
+    "keyed": IdPolicy("keyed", "shard", can_grow=True),
 }
+
+# Those that need nothing but the rows, and so are the owner's to choose for any array.
+PLAIN_POLICIES = [name for name, policy in ID_POLICIES.items() if policy.mapped_by != "shard"]

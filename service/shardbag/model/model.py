@@ -6,7 +6,7 @@ from shardbag.model.plan import Piece, Plan
 from shardbag.model.schema import Schema, Table
 
 # The entries of a version's `requires` that this release understands.
-UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates"})
+UNDERSTOOD = frozenset({"sequences", "raw_ids", "zch", "position_weights", "row_updates", "keyed"})
 # A content id names one table's rows. Versions that have the same rows in a table share its id.
 CONTENT_ID_BYTES = 16
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.keys import KEY_RANGE
 from shardbag.model.schema import Schema, Sharding, Table
 
 # Rows are sent to shards, and read by the CUDA kernels, as int32.
@@ -15,7 +16,10 @@ MAX_PIECE_ROWS = 2**31 - 1
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows `start` up to, but not including, `stop` of one table, on one shard."""
+    """Rows `start` up to, but not including, `stop` of one table, on one shard.
+
+    For a keyed table, it is the keys whose mixes have their top 32 bits in that range.
+    """
 
     table: str
     start: int
@@ -28,10 +32,7 @@ class Piece:
 
 
 class TablePlan(NamedTuple):
-    """How a plan holds one table.
-
-    Its pieces are ranges of stored rows under every id policy, never ranges of raw ids.
-    """
+    """How a plan holds one table. Its pieces are ranges within `Table.span`, never of raw ids."""
 
     sharding: Sharding
     """What the plan does, so never `auto`. `Table.sharding` is only what the owner asked for."""
@@ -86,10 +87,11 @@ class Plan:
                     f"the plan puts table {piece.table!r} on shard {piece.shard}, "
                     f"but its shards are 0 to {self.num_shards - 1}"
                 )
-            if not 0 < piece.rows <= MAX_PIECE_ROWS:
+            most = KEY_RANGE if schema.by_name[piece.table].keyed else MAX_PIECE_ROWS
+            if not 0 < piece.rows <= most:
                 raise InvalidModel(
                     f"the plan has a piece of table {piece.table!r} with {piece.rows} rows; "
-                    f"a piece holds 1 to {MAX_PIECE_ROWS}"
+                    f"a piece holds 1 to {most}"
                 )
         for table in schema.tables:
             held = self.tables.get(table.name)
@@ -104,11 +106,16 @@ def _sharding_of(pieces: list[Piece]) -> Sharding:
 
 def _check_cover(table: Table, pieces: list[Piece]) -> None:
     ranges = sorted((piece.start, piece.stop) for piece in pieces)
-    copies = set(ranges) == {(0, table.num_embeddings)} and len(set(pieces)) == len(pieces)
+    copies = set(ranges) == {(0, table.span)} and len(set(pieces)) == len(pieces)
     starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
-    cuts = [*starts, table.num_embeddings] == [0, *stops]
+    cuts = [*starts, table.span] == [0, *stops]
     if not (copies or table.id_policy.can_be_cut):
         raise InvalidModel(f"the plan must hold ZCH table {table.name!r} whole, not as {ranges}")
+    if not (copies or cuts) and table.keyed:
+        raise InvalidModel(
+            f"the pieces of keyed table {table.name!r} must cover 0 to {KEY_RANGE} once, or be "
+            f"copies of all of that, but their ranges are {ranges}"
+        )
     if not (copies or cuts):
         raise InvalidModel(
             f"the plan must hold each of the {table.num_embeddings} rows of table {table.name!r} "

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 from shardbag.base.errors import InvalidModel
 from shardbag.base.names import first_repeated
 from shardbag.model.id_policy import ID_POLICIES, IdPolicy, IdPolicyName
+from shardbag.model.keyed import Keyed
+from shardbag.model.keys import KEY_RANGE
 
 Dtype = Literal["fp32", "fp16", "int8", "int4"]
 Pooling = Literal["sum", "mean", "none"]
@@ -29,7 +31,10 @@ def row_bytes(dtype: Dtype, dim: int) -> int:
 
 @dataclass(frozen=True)
 class Table:
-    """One embedding table. `sharding`, `ids_per_bag` and `traffic` are for the planner."""
+    """One embedding table. `sharding`, `ids_per_bag` and `traffic` are for the planner.
+
+    So is a keyed table's `num_embeddings`, which stays as it is while keys come and go.
+    """
 
     name: str
     num_embeddings: int
@@ -45,6 +50,8 @@ class Table:
     """If any: for each feature, the weight of each position in a bag. An empty one means 1s."""
     traffic: tuple[tuple[int, float], ...] = ()
     """If known: rising points (row, the share of lookups that go to earlier rows)."""
+    keyed: Keyed | None = None
+    """Set exactly if `ids` is `keyed`."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -71,7 +78,11 @@ class Table:
             return "it needs one list of position weights for each feature"
         if self.sharding == "row_wise" and not self.id_policy.can_be_cut:
             return "a ZCH table is mapped on its shard, so it cannot be row_wise"
-        return None
+        if (self.ids == "keyed") != (self.keyed is not None):
+            return "a table has keys exactly if it has ids: keyed"
+        if self.keyed and self.keyed.unknown == "skip" and self.position_weights:
+            return "it cannot skip unknown keys, since positions are weighed before keys are found"
+        return self.keyed.problem(self.embedding_dim) if self.keyed else None
 
     def position_weights_of(self, feature: str) -> tuple[float, ...]:
         """Empty where the feature has none."""
@@ -80,6 +91,25 @@ class Table:
     @property
     def id_policy(self) -> IdPolicy:
         return ID_POLICIES[self.ids]
+
+    @property
+    def drops_ids(self) -> bool:
+        """Whether an id that has no row is left out of its bag."""
+        return self.keyed.unknown == "skip" if self.keyed else self.id_policy.drops_ids
+
+    @property
+    def has_string_keys(self) -> bool:
+        return self.keyed is not None and self.keyed.key_type == "string"
+
+    @property
+    def can_be_copied(self) -> bool:
+        """Whether another process than a shard can pool it, as a local table."""
+        return not (self.id_policy.has_id_map or (self.keyed and self.position_weights))
+
+    @property
+    def span(self) -> int:
+        """Its pieces cover `range(span)`: of its rows, or of the top bits of its mixed keys."""
+        return KEY_RANGE if self.keyed else self.num_embeddings
 
     @property
     def row_bytes(self) -> int:

@@ -1,18 +1,21 @@
 """The loops over ids and rows that need no torch: in C where that was built, or else in NumPy.
 
-`twin_rows` and `twin_bags` state the contracts, which both keep.
+The `twin_` modules state the contracts, which both keep.
 """
 
 from shardbag.native.lookup import TableLookup
 from shardbag.native.twin_bags import ALL_ROWS
+from shardbag.native.twin_keys import NOT_FOUND
 
 try:
     from shardbag.native._compiled import (
         ByteBuffer,
         are_finite,
         check_bags,
+        find_keys,
         gather,
         join_bags,
+        mix_keys,
         place,
         pool,
         scatter,
@@ -22,6 +25,7 @@ try:
     IMPLEMENTATION = "compiled"
 except ImportError:
     from shardbag.native.twin_bags import ByteBuffer, check_bags, join_bags, scatter, take_bags
+    from shardbag.native.twin_keys import find_keys, mix_keys
     from shardbag.native.twin_rows import are_finite, gather, place, pool
 
     IMPLEMENTATION = "numpy"
@@ -29,12 +33,15 @@ except ImportError:
 __all__ = [
     "ALL_ROWS",
     "IMPLEMENTATION",
+    "NOT_FOUND",
     "ByteBuffer",
     "TableLookup",
     "are_finite",
     "check_bags",
+    "find_keys",
     "gather",
     "join_bags",
+    "mix_keys",
     "place",
     "pool",
     "scatter",

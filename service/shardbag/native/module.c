@@ -48,7 +48,8 @@ static int fill_module(PyObject *module) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_VARARGS | METH_KEYWORDS}
 static PyMethodDef methods[] = {
     METHOD(pool),       METHOD(gather),    METHOD(place),     METHOD(are_finite),
-    METHOD(check_bags), METHOD(take_bags), METHOD(join_bags), METHOD(scatter),    {0}};
+    METHOD(check_bags), METHOD(take_bags), METHOD(join_bags), METHOD(scatter),
+    METHOD(mix_keys),   METHOD(find_keys), {0}};
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)fill_module}, {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_compiled", .m_methods = methods, .m_slots = slots};

@@ -1,6 +1,7 @@
 """A plan in the making: ways to put a table on shards of limited memory."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from shardbag.model.cost import expected_work, held_bytes, held_row_bytes
 from shardbag.model.plan import MAX_PIECE_ROWS, Piece, Plan
@@ -9,6 +10,8 @@ from shardbag.planner.cuts import RowRanges, cut_by_both, cut_by_traffic, cut_in
 
 # Bounds the search for a packing. It counts steps, not seconds, so that every machine agrees.
 SEARCH_BUDGET = 100_000
+# A quarter of the rows that a piece can have, which leaves room for inserts and updates.
+_EXPECTED_KEYS_IN_PIECE = 2**29
 
 
 class Placement:
@@ -114,13 +117,32 @@ class Placement:
 
     def _pieces(self, table: Table) -> list[Piece]:
         if table.name in self._replicated:
-            return [Piece(table.name, 0, table.num_embeddings, shard) for shard in self._shards]
+            return [Piece(table.name, 0, table.span, shard) for shard in self._shards]
+        if table.keyed:
+            return _key_ranges(table, self._parts[table.name])
         return [
             Piece(table.name, start, min(start + MAX_PIECE_ROWS, rows.stop), shard)
             for shard, part in self._parts[table.name].items()
             for rows in part
             for start in rows[::MAX_PIECE_ROWS]
         ]
+
+
+def _key_ranges(table: Table, parts: dict[int, RowRanges]) -> list[Piece]:
+    """Ranges of the mix, in proportion to the expected keys that each shard was given."""
+    sizes = {shard: rows_in(part) for shard, part in parts.items()}
+    # One key more is a large share of a small table, and would stay so as the table grew.
+    is_even = max(sizes.values()) - min(sizes.values()) <= 1
+    weights = [1 if is_even else size for size in sizes.values()]
+    edges = [table.span * before // sum(weights) for before in accumulate(weights, initial=0)]
+    pieces = []
+    for (shard, size), (start, stop) in zip(sizes.items(), pairwise(edges), strict=True):
+        count = -(-size // _EXPECTED_KEYS_IN_PIECE)
+        cuts = [start + (stop - start) * at // count for at in range(count + 1)]
+        pieces += [
+            Piece(table.name, low, high, shard) for low, high in pairwise(cuts) if low < high
+        ]
+    return pieces
 
 
 def _work_of(table: Table, part: RowRanges) -> int:

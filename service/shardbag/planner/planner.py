@@ -43,7 +43,7 @@ def make_plan(
         raise InvalidModel(f"sharding is {sharding!r}; use one of {', '.join(get_args(Sharding))}")
     if memory is not None and memory < 0:
         raise InvalidModel(f"a shard's memory cannot be {memory} bytes")
-    tables = [_with_default(table, sharding) for table in schema.tables]
+    tables = [_with_default(_enough_keys(table, num_shards), sharding) for table in schema.tables]
     for table in tables:
         _check_rows(table)
         _check_traffic(table)
@@ -57,9 +57,18 @@ def make_plan(
     return placement.plan()
 
 
+def _enough_keys(table: Table, num_shards: int) -> Table:
+    """However few keys a table starts with, it can be cut for every shard."""
+    if table.keyed and table.num_embeddings < num_shards:
+        return replace(table, num_embeddings=num_shards)
+    return table
+
+
 def _with_default(table: Table, sharding: Sharding) -> Table:
     if table.sharding != "auto":
         return table
+    if sharding == "auto" and table.keyed and not table.keyed.is_size_stated:
+        return replace(table, sharding="row_wise")  # It may grow to any size.
     cannot_be_cut = sharding == "row_wise" and not table.id_policy.can_be_cut
     return replace(table, sharding="table_wise" if cannot_be_cut else sharding)
 

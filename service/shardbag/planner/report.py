@@ -1,10 +1,11 @@
 """A plan as JSON-ready data, with what each shard holds and is expected to do."""
 
+from dataclasses import replace
 from typing import Any
 
-from shardbag.model.cost import expected_ids, expected_work, held_row_bytes
-from shardbag.model.plan import Plan
-from shardbag.model.schema import Schema
+from shardbag.model.cost import expected_ids, expected_rows, expected_work, held_row_bytes
+from shardbag.model.plan import Piece, Plan
+from shardbag.model.schema import Schema, Table
 
 
 def describe_plan(schema: Schema, plan: Plan) -> dict[str, Any]:
@@ -16,7 +17,7 @@ def describe_plan(schema: Schema, plan: Plan) -> dict[str, Any]:
                 "start": piece.start,
                 "stop": piece.stop,
                 "sharding": plan.tables[piece.table].sharding,
-                "bytes": piece.rows * held_row_bytes(schema.by_name[piece.table]),
+                "bytes": _bytes_of(schema.by_name[piece.table], piece),
             }
             for piece in held
         ]
@@ -41,6 +42,15 @@ def describe_plan(schema: Schema, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _bytes_of(table: Table, piece: Piece) -> int:
+    return expected_rows(table, piece) * held_row_bytes(table)
+
+
+def _as_rows(table: Table, piece: Piece) -> tuple[Table, int, int]:
+    """Lookups fall evenly on a keyed table's range, however few keys it has."""
+    return replace(table, num_embeddings=table.span), piece.rows, piece.start
+
+
 def _expected_load(schema: Schema, plan: Plan) -> tuple[list[float], list[float]]:
     """Each shard's ids and work for one sample."""
     ids, work = [0.0] * plan.num_shards, [0.0] * plan.num_shards
@@ -57,8 +67,8 @@ def _expected_load(schema: Schema, plan: Plan) -> tuple[list[float], list[float]
         else:
             copies = len(pieces)
         for piece in pieces:
-            ids[piece.shard] += expected_ids(table, piece.rows, piece.start) / copies
-            work[piece.shard] += expected_work(table, piece.rows, piece.start) / copies
+            ids[piece.shard] += expected_ids(*_as_rows(table, piece)) / copies
+            work[piece.shard] += expected_work(*_as_rows(table, piece)) / copies
     return ids, work
 
 

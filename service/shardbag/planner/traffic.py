@@ -57,8 +57,9 @@ def _measured(table: Table, seen: dict[str, _Seen]) -> Table:
         return table
     rows = np.concatenate([_rows(table, name, seen[name]) for name in features])
     ids_per_bag = max(len(rows), 1) / sum(seen[name].samples for name in features)
-    # Traffic only says where to cut.
-    traffic = _points(np.sort(rows), table.num_embeddings) if table.id_policy.can_be_cut else ()
+    # Traffic only says where to cut rows. The mix spreads a keyed table's.
+    has_row_ranges = table.id_policy.can_be_cut and not table.keyed
+    traffic = _points(np.sort(rows), table.num_embeddings) if has_row_ranges else ()
     return replace(table, ids_per_bag=float(f"{ids_per_bag:.4g}"), traffic=traffic)
 
 

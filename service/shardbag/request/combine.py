@@ -1,5 +1,6 @@
 """Many requests as one, and their answer as many again."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -9,6 +10,7 @@ from shardbag import native
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers, offsets_of
 from shardbag.request.batch import JaggedBatch
+from shardbag.request.id_kinds import join_id_kinds
 from shardbag.request.pooled import Group, Pooled, SequenceOutput
 from shardbag.request.request import Request
 
@@ -25,6 +27,9 @@ def combine(requests: Sequence[Request]) -> Request:
     # An answer's groups are told apart by their number of bags. The batcher sends these apart.
     if first.is_variable and combined.signature().groups != first.signature().groups:
         raise InvalidRequest("two groups of these variable batches would become one")
+    combined.id_kinds = join_id_kinds([request.id_kinds for request in requests])
+    if counts := [request.unknown_in_copies for request in requests if request.unknown_in_copies]:
+        combined.unknown_in_copies = sum(map(Counter, counts), Counter())
     return combined
 
 
@@ -71,6 +76,10 @@ def separate(pooled: Pooled, requests: Sequence[Request]) -> list[Pooled]:
         offsets = offsets_of(lengths)
         for answer, (a, b) in zip(answers, spans[len(lengths)], strict=True):
             answer.sequences[name] = SequenceOutput(rows[offsets[a] : offsets[b]], lengths[a:b])
+    if unknown := pooled._unknown:
+        cuts = [spans[len(counts)] for counts in unknown.values()]
+        for answer, *own in zip(answers, *cuts, strict=True):
+            answer._unknown = {n: unknown[n][a:b] for n, (a, b) in zip(unknown, own, strict=True)}
     return answers
 
 

@@ -7,8 +7,11 @@ from typing import Any, Protocol, get_args
 import numpy as np
 
 from shardbag.base.errors import InvalidRequest
-from shardbag.base.numbers import as_count, as_integers, as_weights, flat_rows
+from shardbag.base.jagged import Integers
+from shardbag.base.numbers import as_count, as_integers, as_strings, as_weights, flat_rows
+from shardbag.model.keys import hash_strings
 from shardbag.request.batch import JaggedBatch
+from shardbag.request.id_kinds import IdKinds
 from shardbag.request.request import Options, ReplyDtype, Request
 
 
@@ -28,6 +31,8 @@ class KeyedJaggedTensor(Protocol):
 BagsByFeature = Mapping[str, Any]
 Batch = JaggedBatch | KeyedJaggedTensor
 Features = BagsByFeature | Batch | Sequence[Batch]
+_Texts = dict[str, Sequence[str] | None]
+"""For each feature that has ids: their strings, or None if they are integers."""
 
 
 def make_request(
@@ -40,7 +45,8 @@ def make_request(
     is_plain = weights is None and inverse_indices is None and batch_size is None
     if is_plain and isinstance(features, JaggedBatch) and features.batch_size_per_key is None:
         return Request(features._by_batch_size(), features.batch_size, options)
-    batches = _as_batches(features, weights, inverse_indices)
+    texts: _Texts = {}
+    batches = _as_batches(features, weights, inverse_indices, texts)
 
     # A batch with no keys and no samples says nothing about the batch size.
     sizes = [batch.batch_size for batch in batches if batch.keys or batch.batch_size]
@@ -53,14 +59,23 @@ def make_request(
     request = Request(parts, size, options, is_variable, inverse if is_variable else None)
     if others := set(sizes) - {size}:
         raise InvalidRequest(f"the batch size is {size}, but a batch has {min(others)} samples")
+    if texts:
+        strings = {name: each for name, each in texts.items() if each is not None}
+        request.id_kinds = IdKinds(
+            frozenset(strings), frozenset(texts).difference(strings), strings
+        )
     return request
 
 
 def _as_batches(
-    features: Features, weights: BagsByFeature | None, inverse_indices: BagsByFeature | None
+    features: Features,
+    weights: BagsByFeature | None,
+    inverse_indices: BagsByFeature | None,
+    texts: _Texts,
 ) -> list[JaggedBatch]:
+    """For a dict, it fills in `texts`."""
     if isinstance(features, Mapping):
-        return _from_bags(features, {} if weights is None else weights, inverse_indices)
+        return _from_bags(features, {} if weights is None else weights, inverse_indices, texts)
     if weights is not None or inverse_indices is not None:
         name = "inverse_indices" if weights is None else "weights"
         raise InvalidRequest(f"`{name}` goes with a dict of features; a batch carries its own")
@@ -115,7 +130,7 @@ def _as_batch(given: Any) -> JaggedBatch:
 
 
 def _from_bags(
-    features: BagsByFeature, weights: BagsByFeature, inverse: BagsByFeature | None
+    features: BagsByFeature, weights: BagsByFeature, inverse: BagsByFeature | None, texts: _Texts
 ) -> list[JaggedBatch]:
     for what, given in (
         ("weights", weights),
@@ -128,11 +143,17 @@ def _from_bags(
                 raise InvalidRequest(f"there are {what} for feature {name!r}, but no ids")
     unweighted = [name for name in features if name not in weights]
     weighted = [name for name in features if name in weights]
-    return [_join(keys, features, weights, inverse) for keys in (unweighted, weighted) if keys]
+    return [
+        _join(keys, features, weights, inverse, texts) for keys in (unweighted, weighted) if keys
+    ]
 
 
 def _join(
-    keys: list[str], features: BagsByFeature, weights: BagsByFeature, inverse: BagsByFeature | None
+    keys: list[str],
+    features: BagsByFeature,
+    weights: BagsByFeature,
+    inverse: BagsByFeature | None,
+    texts: _Texts,
 ) -> JaggedBatch:
     lengths: list[list[int]] = []
     ids, scores = [], []
@@ -144,7 +165,10 @@ def _join(
                 f"{what} has {len(sizes)} samples, but feature {keys[0]!r} has {len(lengths[0])}"
             )
         lengths.append(sizes)
-        ids.append(as_integers(flat, what))
+        strings = as_strings(flat)
+        if len(flat):
+            texts[key] = strings
+        ids.append(_hashes(strings, what) if strings else as_integers(flat, what))
         if key in weights:
             weight_sizes, flat = _flatten(weights[key], f"the weights of {what}")
             _check_same_shape(what, sizes, weight_sizes)
@@ -157,6 +181,13 @@ def _join(
         batch_size_per_key=list(map(len, lengths)) if inverse else None,
         inverse_indices={key: inverse[key] for key in keys if key in inverse} if inverse else None,
     )
+
+
+def _hashes(strings: Sequence[str], what: str) -> Integers:
+    try:
+        return hash_strings(strings)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{what}: {error}") from None
 
 
 def _flatten(bags: Any, what: str) -> tuple[list[int], Any]:

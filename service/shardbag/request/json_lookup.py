@@ -60,6 +60,8 @@ def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
     """The answer in chunks, since as text it is many times as large."""
     check_finite(pooled.values)
     head = {"keys": pooled.keys, "dims": pooled.dims, "version": pooled.version}
+    if unknown := pooled.unknown:
+        head["unknown"] = unknown
     return _chunks(head | ({"missing": pooled.missing} if with_missing else {}), pooled)
 
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from shardbag.model.schema import Dtype
 
 Floats = NDArray[np.floating[Any]]
+UnknownKeys = dict[str, NDArray[np.int32]]
+"""For each output whose table lacks some keys: how many of them each bag has."""
 
 
 class SequenceOutput(NamedTuple):
@@ -58,6 +60,13 @@ class Pooled:
     """The sequences that have yet to be unpacked."""
     _copies_used: bytes = field(default=b"", repr=False)
     """The content ids of the tables whose outputs were left for the holder of the copies."""
+    _unknown: UnknownKeys | None = field(default=None, repr=False)
+
+    @property
+    def unknown(self) -> dict[str, int]:
+        """How many of the request's keys were not in their table, for the outputs that had any."""
+        counts = {name: int(in_bags.sum()) for name, in_bags in (self._unknown or {}).items()}
+        return {name: count for name, count in counts.items() if count}
 
     def __getitem__(self, key: str) -> Floats:
         """One pooled output: a `[batch size, dim]` view of `values`."""

@@ -1,10 +1,12 @@
 """A lookup, whichever way it arrived, and the limits on its size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.request.batch import JaggedBatch
+from shardbag.request.id_kinds import IdKinds
 from shardbag.request.variable import InverseIndices
 
 ReplyDtype = Literal["fp32", "fp16"]
@@ -47,6 +49,7 @@ class Request:
 
     __slots__ = (
         *("parts", "batch_size", "options", "is_variable", "inverse"),
+        *("id_kinds", "unknown_in_copies"),
         *("num_keys", "num_bags", "num_ids", "largest_batch"),
     )
 
@@ -60,6 +63,9 @@ class Request:
     ) -> None:
         self.parts, self.options = parts, options
         self.is_variable, self.inverse = is_variable, inverse
+        self.id_kinds: IdKinds | None = None
+        self.unknown_in_copies: Mapping[str, int] | None = None
+        """By output: how many keys the caller did not find in its copies. Only for the metrics."""
         self.batch_size = self.largest_batch = batch_size
         self.num_keys = self.num_bags = self.num_ids = 0
         for part in parts:

@@ -1,16 +1,21 @@
 """A lookup step by step: id, row, shard, vector, result."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.model.id_policy import SKIPPED
+from shardbag.model.keys import RANGE_BITS, mix
 from shardbag.model.plan import Piece
+from shardbag.request.batch import JaggedBatch
 from shardbag.request.json_lookup import check_finite
 from shardbag.request.pooled import Floats, Pooled
-from shardbag.request.request import Request
+from shardbag.request.request import Options, Request
 from shardbag.router.router import Router
 from shardbag.routing.selection import SelectedOutput
 from shardbag.transport.admission import Reservation
@@ -45,7 +50,14 @@ async def explain(router: Router, request: Request, context: CallContext) -> dic
     outputs = []
     for output in route.outputs:
         name, table = output.name, output.table
-        bags = _bags(request, output, route.pieces[name], vectors[name].values)
+        (batch,) = request.parts[output.part]._take([output.key])
+        is_unknown = np.zeros(len(batch.values), np.bool_)
+        if name in pooled.unknown:
+            is_unknown = await _which_are_unknown(router, batch, output, options, context)
+        bags = _bags(batch, output, route.pieces[name], vectors[name].values, is_unknown)
+        if request.id_kinds and (texts := request.id_kinds.texts.get(output.feature)):
+            for step, text in zip(chain.from_iterable(bags), texts, strict=True):
+                step["string"] = text
         if name in pooled and request.inverse and output.feature in request.inverse:
             bags = [bags[index] for index in request.inverse[output.feature]]
         results = pooled[name].tolist() if name in pooled else [None] * len(bags)
@@ -74,10 +86,28 @@ async def _look_up(router: Router, request: Request, context: CallContext) -> Po
         reservation.give_back()
 
 
+async def _which_are_unknown(
+    router: Router,
+    batch: JaggedBatch,
+    output: SelectedOutput,
+    options: Options,
+    context: CallContext,
+) -> NDArray[np.bool_]:
+    """Answers count unknown keys by bag, so each key is sent again in a bag of its own."""
+    count, options = len(batch.values), options._replace(tables=(output.table.name,))
+    alone = JaggedBatch(batch.keys, batch.values, np.ones(count, np.int32), weights=batch.weights)
+    answer = await _look_up(router, Request([alone], count, options), context)
+    return (answer._unknown or {}).get(output.name, np.zeros(count, np.int32)) > 0
+
+
 def _bags(
-    request: Request, output: SelectedOutput, pieces: list[Piece], vectors: Floats
+    batch: JaggedBatch,
+    output: SelectedOutput,
+    pieces: list[Piece],
+    vectors: Floats,
+    is_unknown: NDArray[np.bool_],
 ) -> list[list[dict[str, Any]]]:
-    (batch,), table = request.parts[output.part]._take([output.key]), output.table
+    table = output.table
     rows = table.id_policy.rows_of(batch.values, table.num_embeddings).tolist()
     kept_vectors, bags = iter(vectors.tolist()), []
     for start, stop in pairwise(batch.offsets.tolist()):
@@ -85,12 +115,16 @@ def _bags(
         for at in range(start, stop):
             step: dict[str, Any] = dict.fromkeys(["id", "row", "shard", "weight", "vector"])
             step["id"] = int(batch.values[at])
-            if table.id_policy.mapped_by == "shard":  # So the row is not known here.
+            if table.keyed:
+                step["is_unknown"] = bool(is_unknown[at])
+                top = int(mix(batch.values[at : at + 1])[0]) >> RANGE_BITS
+                step["shard"] = next(p.shard for p in pieces if p.start <= top < p.stop)
+            elif table.id_policy.mapped_by == "shard":  # So the row is not known here.
                 step["shard"] = pieces[0].shard
             elif rows[at] != SKIPPED:
                 step["row"] = rows[at]
                 step["shard"] = next(p.shard for p in pieces if p.start <= rows[at] < p.stop)
-            if step["shard"] is not None:
+            if step["shard"] is not None and not (is_unknown[at] and table.drops_ids):
                 step["vector"], step["weight"] = next(kept_vectors), next(by_position, None)
             if table.is_weighted and batch.weights is not None:
                 step["weight"] = float(batch.weights[at])

@@ -18,6 +18,7 @@ from shardbag.messages.models import as_json, encode_model
 from shardbag.model.model import Model
 from shardbag.planner.report import describe_plan
 from shardbag.process.http import BodyTooLarge, EncodedBody, Json
+from shardbag.request.id_kinds import naming_strings
 from shardbag.request.json_lookup import read_fields, request_from, write_answer
 from shardbag.request.request import Request as Lookup
 from shardbag.request.request_ids import new_request_id
@@ -43,7 +44,8 @@ def add_routes(router: Router) -> None:
             request, size, context = await _read_lookup(router, http, request_id)
             reservation = Reservation()
             try:
-                pooled = await router.lookup(lambda: request, size, context, reservation)
+                with naming_strings(request.id_kinds):
+                    pooled = await router.lookup(lambda: request, size, context, reservation)
                 chunks = write_answer(pooled, request.options.allow_partial)
             except BaseException:
                 reservation.give_back()
@@ -56,7 +58,8 @@ def add_routes(router: Router) -> None:
             request, _, context = await _read_lookup(router, http, request_id)
             # An explanation names no missing outputs, so their zeros would pass for rows.
             request.options = request.options._replace(allow_partial=False)
-            steps = await explain(router, request, context)
+            with naming_strings(request.id_kinds):
+                steps = await explain(router, request, context)
         return Json(steps, headers={"X-Request-Id": request_id})
 
     @app.get("/v1/model")

@@ -16,6 +16,7 @@ from shardbag.base.jagged import Integers
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.fanout import Observer
 from shardbag.local.cache import TableCache
+from shardbag.model.cost import expected_rows
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
 from shardbag.request.request import Request
 
@@ -43,6 +44,7 @@ class RouterMetrics(Observer, Collector):
             self._retries.labels(reason)
         self._cluster = cluster
         self._skipped: Tally[tuple[str, str]] = Tally()
+        self._unknown: Tally[tuple[str, str]] = Tally()
         self._features = _FeatureCounts()
         registry.register(self)
 
@@ -57,6 +59,9 @@ class RouterMetrics(Observer, Collector):
 
     def skipped(self, feature: str, table: str, count: int) -> None:
         self._skipped[feature, table] += count
+
+    def unknown(self, feature: str, table: str, count: int) -> None:
+        self._unknown[feature, table] += count
 
     def merged(self, request: Request, context: CallContext) -> None:
         for stage, seconds in context.stage_seconds.items():
@@ -78,8 +83,8 @@ class RouterMetrics(Observer, Collector):
             replicas.add_metric([str(slot)], sum(not each.is_stalled for each in connections))
         held: Tally[tuple[str, str]] = Tally()
         for piece in model.pieces:
-            row_bytes = model.schema.by_name[piece.table].row_bytes
-            held[piece.table, str(piece.shard)] += piece.rows * row_bytes
+            table = model.schema.by_name[piece.table]
+            held[piece.table, str(piece.shard)] += expected_rows(table, piece) * table.row_bytes
         planned = GaugeMetricFamily(
             "shardbag_table_bytes", "Each table's bytes on each shard.", labels=["table", "shard"]
         )
@@ -90,11 +95,18 @@ class RouterMetrics(Observer, Collector):
             "Ids that were dropped for lying outside a table with `ids: skip`.",
             labels=["feature", "table"],
         )
+        unknown = CounterMetricFamily(
+            "shardbag_feature_unknown_keys",
+            "Keys that a keyed table lacked, in lookups that were answered.",
+            labels=["feature", "table"],
+        )
         for output in model.schema.outputs:
+            labels = output.feature, output.table.name
             if output.table.id_policy.drops_ids:
-                labels = output.feature, output.table.name
                 skipped.add_metric(labels, self._skipped[labels])
-        yield from (version, replicas, planned, skipped)
+            if output.table.keyed:
+                unknown.add_metric(labels, self._unknown[labels])
+        yield from (version, replicas, planned, skipped, unknown)
         yield from self._features.collect(list(model.schema.tables_of))
 
 
@@ -107,7 +119,7 @@ class LocalTableMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         sizes: Tally[str] = Tally()
         for copy in list(self._cache.held.values()):
-            sizes[copy.table.name] += copy.rows.nbytes
+            sizes[copy.table.name] += copy.nbytes
         held = GaugeMetricFamily(
             "shardbag_local_table_bytes", "The router's copies of each table.", labels=["table"]
         )

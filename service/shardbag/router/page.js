@@ -3,6 +3,7 @@
 const REFRESH_MS = 2000;
 const VALUES_SHOWN = 6;
 const EXAMPLE_FEATURES = 4;
+const KEY_RANGE = 2 ** 32;
 const COLORS = ["#2f5fd0", "#0b7f72", "#b4530a", "#8445c4", "#b92d6b", "#4f7a12", "#0b7299", "#6b6257"];
 const TONES = { serving: "good", ready: "good", down: "bad", stalled: "bad", foreign: "bad" };
 
@@ -62,9 +63,11 @@ async function call(path, body) {
 }
 
 function placement(table, pieces) {
-  const areCopies = pieces.length > 1 && pieces[0].stop - pieces[0].start === table.num_embeddings;
+  const span = table.keyed ? KEY_RANGE : table.num_embeddings;
+  const areCopies = pieces.length > 1 && pieces[0].stop - pieces[0].start === span;
   const parts = pieces.sort((a, b) => a.start - b.start).map(({ start, stop, shard }) => {
-    const rows = stop - start === table.num_embeddings ? "all rows" : `${count(start)}–${count(stop - 1)}`;
+    const some = table.keyed ? `${Math.round((100 * (stop - start)) / span)}% of keys` : `${count(start)}–${count(stop - 1)}`;
+    const rows = stop - start === span ? `all ${table.keyed ? "keys" : "rows"}` : some;
     const label = `shard ${shard} · ${areCopies ? "a copy of " : ""}${rows}`;
     const part = inColorOf(shard, element("span", "piece", label));
     part.title = label;
@@ -81,8 +84,8 @@ function showModel(model) {
   $("tables").replaceChildren(...model.tables.map((table) => element("tr", "",
     cell(table.name),
     cell(table.feature_names.join(", ")),
-    cell(`${count(table.num_embeddings)} × ${table.embedding_dim}`, "number"),
-    cell((table.is_weighted ? "weighted " : "") + table.pooling),
+    cell(`${table.keyed ? `${table.keyed.key_type} keys` : count(table.num_embeddings)} × ${table.embedding_dim}`, "number"),
+    cell((table.is_weighted ? "weighted " : "") + table.pooling + (table.keyed ? `, unknown: ${table.keyed.unknown}` : "")),
     cell(table.dtype),
     cell(placement(table, model.pieces.filter((piece) => piece.table === table.name))),
   )));
@@ -92,13 +95,17 @@ function showModel(model) {
 function exampleRequest(model) {
   const weighted = model.id_score_list_features.slice(0, 1);
   const features = [...model.id_list_features.slice(0, EXAMPLE_FEATURES - 1), ...weighted];
-  const lastRow = (name) => Math.min(
-    ...model.tables.filter((t) => t.feature_names.includes(name)).map((t) => t.num_embeddings - 1),
-  );
+  const ids = (name) => {
+    const tables = model.tables.filter((t) => t.feature_names.includes(name));
+    // The page knows no key of a keyed table, and some tables refuse made-up ones.
+    if (tables.some((t) => t.keyed?.unknown === "error")) return "";
+    if (tables.some((t) => t.keyed?.key_type === "string")) return '"a", "b"';
+    return `0, ${Math.min(...tables.map((t) => t.num_embeddings - 1))}`;
+  };
   const block = (field, names, bag) =>
     `  "${field}": {\n${names.map((n) => `    ${JSON.stringify(n)}: [[${bag(n)}]]`).join(",\n")}\n  }`;
-  const blocks = [block("features", features, (name) => `0, ${lastRow(name)}`)];
-  if (weighted.length) blocks.push(block("weights", weighted, () => "0.5, 2.0"));
+  const blocks = [block("features", features, ids)];
+  if (weighted.length) blocks.push(block("weights", weighted, (name) => ids(name) && "0.5, 2.0"));
   return `{\n${blocks.join(",\n")}\n}`;
 }
 
@@ -159,9 +166,9 @@ function vector(values, shown = VALUES_SHOWN) {
 }
 
 function sampleRows(output, sample, index) {
-  const rows = sample.ids.map(({ id, row, shard, weight, vector: values }) => [
-    cell(String(id), "number"),
-    cell(row === null ? muted(values ? "mapped" : "–") : String(row), "number"),
+  const rows = sample.ids.map(({ id, string, is_unknown: isUnknown, row, shard, weight, vector: values }) => [
+    cell(string === undefined ? String(id) : JSON.stringify(string), "number"),
+    cell(row === null ? muted(isUnknown ? "unknown" : values ? "mapped" : "–") : String(row), "number"),
     cell(shard === null ? muted("–") : shardChip(shard)),
     cell(weight === null ? "" : String(Number(weight.toPrecision(7))), "number"),
     cell(values ? vector(values) : muted("skipped")),

@@ -153,6 +153,7 @@ class Router:
         def decode() -> Request:
             request = decode_request(call.request, self.limits)
             reply.is_variable = request.is_variable
+            reply.has_strings = request.id_kinds is not None and bool(request.id_kinds.strings)
             return request
 
         return reply.encode(await self.lookup(decode, len(call.request), context, call.reservation))

@@ -7,7 +7,7 @@ A lookup passes through these files in order:
    `shortcuts` make variants of it that move fewer bytes.
 2. `prepare`: check the ids and weights, and turn raw ids into rows with `rewrite`.
 3. `split`: give each kernel call its `bags`. The fan-out sends them to the shards.
-4. `merge`: put the shards' replies together into the answer.
+4. `merge`: put the shards' replies together into the answer, minding `unknown_keys`.
 
 An *output* is one feature looked up in one table. A *part* is one `JaggedBatch` of the request,
 and a *key* is a feature's position in its part. A *piece* is a range of a table's rows on one

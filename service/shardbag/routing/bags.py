@@ -25,7 +25,7 @@ class Bags(NamedTuple):
     sparse: bool = False
     """Leave empty bags out of the reply, and list the rest by sample. The pieces share a dim."""
     is_raw: bool = False
-    """The ids are int64 and not yet rows: the shard maps them, as it does for ZCH tables."""
+    """The ids are int64 and not yet rows: the shard maps them, as for ZCH and keyed tables."""
     stored: bool = False
     """As `sparse`, but no bag has more than one id, and the reply has that id's stored row."""
 

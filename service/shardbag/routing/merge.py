@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from shardbag import native
+from shardbag.base.jagged import count_by_bag
 from shardbag.request.assemble import check_fits_fp16, refuse_overflow
-from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput
+from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput, UnknownKeys
 from shardbag.routing.output_group import OutputGroup
 from shardbag.routing.prepare import Prepared
 from shardbag.routing.route import Route
 from shardbag.routing.split import Work
+from shardbag.routing.unknown_keys import NotFoundIn, count_unknown
 
 ReplyBlock = tuple[Work, Floats]
 """A kernel call, and the matrix with which its shard answered."""
@@ -27,13 +29,22 @@ def block_layout(work: Work) -> tuple[int, int, np.dtype[Any]]:
 
 
 def merge(
-    route: Route, request: Prepared, blocks: Sequence[ReplyBlock], version: int, missing: list[str]
+    route: Route,
+    request: Prepared,
+    blocks: Sequence[ReplyBlock],
+    version: int,
+    missing: list[str],
+    not_found: Sequence[NotFoundIn] = (),
 ) -> Pooled:
     """Make one matrix for each output group. The outputs named in `missing` are all zeros."""
+    unknown = count_unknown(route, request, not_found) if not_found else {}
     by_group: list[list[ReplyBlock]] = [[] for _ in route.groups]
     for block in blocks:
         by_group[block[0].kernel_call.group].append(block)
-    filled = [_matrix(*each, request, missing) for each in zip(route.groups, by_group, strict=True)]
+    filled = [
+        _matrix(*each, request, missing, unknown)
+        for each in zip(route.groups, by_group, strict=True)
+    ]
 
     if route.has_groups:
         values = np.empty((request.batch_size, 0), np.float16 if route.half else np.float32)
@@ -52,20 +63,32 @@ def merge(
         else:
             rows = filled[len(route.positions) + i]
             rows = rows if inverse is None else rows.take(inverse, axis=0)
-        pooled.sequences[route.sequences[i].name] = SequenceOutput(rows, lengths)
+        output, sequence = route.sequences[i], SequenceOutput(rows, lengths)
+        if (by_key := unknown.get(output.name)) is not None:
+            is_unknown = (by_key[: len(rows)] if inverse is None else by_key[inverse]) > 0
+            unknown[output.name] = in_bags = count_by_bag(is_unknown, lengths)
+            if output.table.drops_ids:
+                sequence = SequenceOutput(rows[~is_unknown], lengths - in_bags)
+        pooled.sequences[output.name] = sequence
+    if unknown:
+        pooled._unknown = {name: unknown[name] for name in route.keyed_outputs if name in unknown}
     return pooled
 
 
 def _matrix(
-    group: OutputGroup, blocks: list[ReplyBlock], request: Prepared, missing: list[str]
+    group: OutputGroup,
+    blocks: list[ReplyBlock],
+    request: Prepared,
+    missing: list[str],
+    unknown: UnknownKeys,
 ) -> Floats:
     """One group's matrix, which is a shard's block itself if that needs nothing done to it."""
     size = request.parts[group.outputs[0].part].batch_size if group.outputs else request.batch_size
     if len(blocks) == 1 and not missing and _is_finished(group, blocks[0][1], size):
         values = blocks[0][1].reshape(size, group.width)
-        _divide_means(group, values, request)
+        _divide_means(group, values, request, unknown)
     else:
-        values = _fill(group, blocks, size, request, missing)
+        values = _fill(group, blocks, size, request, missing, unknown)
     if group.half and group.outputs and group.outputs[0].table.pooling == "none":
         if not native.are_finite(values):
             column = np.argmin(np.isfinite(values).all(axis=0))
@@ -82,7 +105,12 @@ def _is_finished(group: OutputGroup, block: Floats, size: int) -> bool:
 
 
 def _fill(
-    group: OutputGroup, blocks: list[ReplyBlock], size: int, request: Prepared, missing: list[str]
+    group: OutputGroup,
+    blocks: list[ReplyBlock],
+    size: int,
+    request: Prepared,
+    missing: list[str],
+    unknown: UnknownKeys,
 ) -> Floats:
     """Sums from whole tables are copied into place. Those from row-wise tables are added up, in
     shard order so that rounding is repeatable. Only then is each MEAN divided, and fp32 narrowed.
@@ -104,7 +132,7 @@ def _fill(
             native.scatter(block, work.bags.lengths, call.columns, sums, adds)
             added.update(call.outputs)
 
-    _divide_means(group, sums, request)
+    _divide_means(group, sums, request, unknown)
     for copy in group.narrowing_copies:
         with np.errstate(over="ignore"):
             values[:, copy.target] = sums[:, copy.source]
@@ -114,9 +142,13 @@ def _fill(
     return values
 
 
-def _divide_means(group: OutputGroup, sums: Floats, request: Prepared) -> None:
+def _divide_means(
+    group: OutputGroup, sums: Floats, request: Prepared, unknown: UnknownKeys
+) -> None:
     for output, columns in group.means:
         lengths = request.parts[output.part]._lengths_of(output.key)
+        if output.name in unknown and output.table.drops_ids:
+            lengths = lengths - unknown[output.name]
         sums[:, columns] /= np.maximum(lengths, 1).astype(np.float32)[:, None]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardbag import native
+from shardbag.model.keys import RANGE_BITS
 from shardbag.model.plan import Piece, Plan
 from shardbag.routing.selection import SelectedOutput
 
@@ -29,6 +30,7 @@ class _Shared(NamedTuple):
     part: int
     weighted: bool
     is_raw: bool
+    is_keyed: bool
     narrows_later: bool
     is_row_wise: bool
     sparse_dim: int | None
@@ -50,7 +52,7 @@ class KernelCall:
     """Lookups that one shard does at once: some keys of one part, each in one piece.
 
     It tells `split` which ids to send, and `merge` where the reply goes, and holds no ids itself.
-    `outputs`, `pieces`, `picks` and `columns` have an entry for each lookup, in the reply's order.
+    `outputs`, `pieces`, `starts`, `picks` and `columns` have an entry for each lookup, in order.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class KernelCall:
         self.dtype = np.dtype("u1" if stored else "<f2" if self.half else "<f4")
         self.outputs = [lookup.output.name for lookup in lookups]
         self.pieces = tuple(lookup.position for lookup in lookups)
+        self.starts = [lookup.piece.start for lookup in lookups]
         self.picks = np.array([_pick(lookup, shared.is_row_wise) for lookup in lookups])
         """For `native.take_bags`."""
         self.key_runs = [
@@ -141,6 +144,7 @@ class OutputGroup:
                     output.part,
                     output.table.is_weighted or bool(output.position_weights),
                     output.table.id_policy.mapped_by == "shard",
+                    output.table.keyed is not None,
                     narrows_later[i],
                     is_row_wise[i],
                     dims[i] if is_row_wise[i] or stored else None,
@@ -155,11 +159,14 @@ class OutputGroup:
 
 
 def _pick(lookup: _PieceLookup, is_row_wise: bool) -> tuple[int, int, int]:
-    return (
-        lookup.output.key,
-        lookup.piece.start,
-        lookup.piece.rows if is_row_wise else native.ALL_ROWS,
-    )
+    output, piece = lookup.output, lookup.piece
+    if not is_row_wise:
+        return output.key, piece.start, native.ALL_ROWS
+    if not output.table.keyed:
+        return output.key, piece.start, piece.rows
+    # Mixed keys are unsigned, and travel in int64 arrays.
+    start, count = np.array([piece.start << RANGE_BITS, piece.rows << RANGE_BITS], "u8").view("i8")
+    return output.key, int(start), int(count)
 
 
 def _join_spans(spans: Iterable[tuple[int, int]]) -> list[ColumnCopy]:

@@ -8,6 +8,7 @@ from shardbag import native
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers, first_outside
 from shardbag.request.batch import JaggedBatch
+from shardbag.request.id_kinds import IdKinds
 from shardbag.request.request import Request
 from shardbag.routing.route import Route
 from shardbag.routing.selection import SelectedOutput
@@ -45,12 +46,15 @@ class Prepared(NamedTuple):
 
 def prepare(route: Route, request: Request) -> Prepared:
     """Refuse bad ids and weights, apply the rewrites, and give each id of a sequence a bag."""
+    if request.id_kinds is not None:
+        _check_id_kinds(route, request.id_kinds)
     offsets = [_validate(route, part, batch) for part, batch in enumerate(request.parts)]
     prepared = Prepared(request.batch_size, request.parts[:], offsets, [], [])
     for rewrite in route.rewrites:
         batch, skipped = rewrite.apply(request.parts[rewrite.part])
         prepared.parts.append(batch)
-        offsets.append(batch.offsets)
+        has_same_bags = batch.lengths is request.parts[rewrite.part].lengths
+        offsets.append(offsets[rewrite.part] if has_same_bags else batch.offsets)
         if rewrite.policy.drops_ids:
             prepared.skipped.extend(zip(rewrite.outputs, skipped.tolist(), strict=True))
     if route.stacks_sequences:
@@ -91,6 +95,23 @@ def _distinct(ids: Integers, dim: int) -> tuple[Integers, Integers | None]:
         if np.count_nonzero(in_order[1:] != in_order[:-1]) < _MAX_DISTINCT_SHARE * len(ids):
             return np.unique(ids, return_inverse=True)
     return ids, None
+
+
+def _check_id_kinds(route: Route, kinds: IdKinds) -> None:
+    """A hash taken for an id, or an id for a hash, would find a wrong row or none."""
+    if kinds.strings.isdisjoint(route.integer_features) and kinds.integers.isdisjoint(
+        route.string_features
+    ):
+        return
+    for output in route.outputs:
+        takes_strings = output.table.has_string_keys
+        if output.feature in (kinds.integers if takes_strings else kinds.strings):
+            given, wanted = ("integers", "strings") if takes_strings else ("strings", "integers")
+            raise InvalidRequest(
+                f"feature {output.feature!r} has {given}, but table {output.table.name!r} takes "
+                + wanted
+                + ("; send hashes in a JaggedBatch or a KeyedJaggedTensor" * takes_strings)
+            )
 
 
 def _validate(route: Route, part: int, batch: JaggedBatch) -> Integers:

@@ -1,15 +1,18 @@
-"""What happens to bags before routing: raw ids become rows, and positions become weights."""
+"""Bags before routing: raw ids become rows or mixed keys, and positions weights."""
 
 from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag import native
 from shardbag.base.errors import InvalidRequest
-from shardbag.base.jagged import offsets_of
+from shardbag.base.jagged import Integers, offsets_of
 from shardbag.model.id_policy import SKIPPED, IdPolicy
 from shardbag.request.batch import JaggedBatch
 from shardbag.routing.selection import SelectedOutput
+
+_NONE_SKIPPED = np.empty(0, np.int64)
 
 
 class Rewrite:
@@ -33,6 +36,8 @@ class Rewrite:
         (batch,) = source._take(self._keys)
         given = counts = _ids_per_key(batch)
         batch.values = self.policy.rows_of(batch.values, self._num_rows.repeat(counts))
+        if self.outputs[0].table.keyed:
+            batch.values = _mixed(batch.values)
         if self.policy.drops_ids:
             batch = batch._keep(np.flatnonzero(batch.values != SKIPPED))
             counts = _ids_per_key(batch)
@@ -55,18 +60,37 @@ class Rewrite:
         return weights
 
 
+class MixKeys(Rewrite):
+    """For keyed tables. It mixes the whole part, which costs less than taking their keys out."""
+
+    def apply(self, source: JaggedBatch) -> tuple[JaggedBatch, NDArray[np.int64]]:
+        mixed, lengths, weights = _mixed(source.values), source.lengths, source.weights
+        batch = JaggedBatch._unchecked(source.keys, mixed, lengths, weights, source.batch_size)
+        return batch, _NONE_SKIPPED
+
+
 def plan_rewrites(
     outputs: list[SelectedOutput], first_part: int
 ) -> tuple[list[Rewrite], dict[str, SelectedOutput]]:
     """The rewrites that these outputs need, and each output with its part and key after them."""
     groups: dict[tuple[int, IdPolicy, bool], list[SelectedOutput]] = defaultdict(list)
     for output in outputs:
-        if (policy := output.table.id_policy).mapped_by == "router" or output.position_weights:
-            groups[output.part, policy, bool(output.position_weights)].append(output)
-    placed = {output.name: output for output in outputs}
-    for part, group in enumerate(groups.values(), first_part):
-        placed |= {out.name: out._replace(part=part, key=key) for key, out in enumerate(group)}
-    return [Rewrite(policy, group) for (_, policy, _), group in groups.items()], placed
+        table, has_positions = output.table, bool(output.position_weights)
+        if table.id_policy.mapped_by == "router" or table.keyed or has_positions:
+            groups[output.part, table.id_policy, has_positions].append(output)
+    rewrites, placed = [], {output.name: output for output in outputs}
+    for part, ((_, policy, has_positions), group) in enumerate(groups.items(), first_part):
+        only_mixes = group[0].table.keyed and not has_positions
+        rewrites.append((MixKeys if only_mixes else Rewrite)(policy, group))
+        for key, output in enumerate(group):
+            placed[output.name] = output._replace(part=part, key=output.key if only_mixes else key)
+    return rewrites, placed
+
+
+def _mixed(keys: Integers) -> NDArray[np.int64]:
+    mixed = np.empty(len(keys), np.int64)
+    native.mix_keys(keys, mixed)
+    return mixed
 
 
 def _ids_per_key(batch: JaggedBatch) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from shardbag.base.jagged import NO_LIMIT
-from shardbag.model.cost import expected_work
+from shardbag.model.cost import expected_rows, expected_work
 from shardbag.model.plan import Piece, Plan
 from shardbag.model.schema import Schema
 from shardbag.request.request import Request, Signature
@@ -53,6 +53,9 @@ class Route:
         self.has_groups = signature.groups is not None or shortcuts != NO_SHORTCUTS
         """Whether the answer's pooled outputs are in `Pooled._groups`."""
         self.row_limits = _row_limits(outputs, signature)
+        self.keyed_outputs = {output.name: output for output in outputs if output.table.keyed}
+        self.string_features = {o.feature for o in outputs if o.table.has_string_keys}
+        self.integer_features = {o.feature for o in outputs if not o.table.has_string_keys}
         self._may_be_stored = _keys_that_may_be_stored(pooled, signature, half)
 
         remote = {out.name: out for out in outputs if out.table.name not in shortcuts.local_tables}
@@ -188,5 +191,7 @@ def _choose_pieces(
                 pieces = [usable[turn % len(usable)]]
         chosen[output.name] = pieces
         for piece in pieces:
-            work[piece.shard] += expected_work(output.table, piece.rows, piece.start)
+            work[piece.shard] += expected_work(
+                output.table, expected_rows(output.table, piece), piece.start
+            )
     return chosen

@@ -46,9 +46,12 @@ def blocks_of(
 ) -> list[ChecksumBlock]:
     """The blocks that hold bytes `start` to `stop` of one part of a table; by default, all."""
     extent, step = manifest.data.parts[part][table], manifest.data.block_bytes
-    row_bytes = manifest.schema.by_name[table].row_bytes
+    row_bytes, stop = (
+        manifest.schema.by_name[table].row_bytes,
+        extent.size if stop is None else stop,
+    )
     blocks = []
-    for low in range(start - start % step, extent.size if stop is None else stop, step):
+    for low in range(start - start % step, stop, step) if start < stop else ():
         high = min(low + step, extent.size)
         if part == "rows" and manifest.parent is None:
             content = f"rows {low // row_bytes} to {(high - 1) // row_bytes} of table {table!r}"

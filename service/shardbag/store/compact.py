@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
-from shardbag.store.datafile import TensorToWrite, Update, full_tensors, update_tensors
+from shardbag.store.datafile import TensorToWrite, full_tensors, update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory
+from shardbag.store.keyed.folding import FoldedRows
 from shardbag.store.manifest import Manifest
-from shardbag.store.rows import read_part, read_rows
-from shardbag.store.updates import read_update
+from shardbag.store.rows import read_rows
+from shardbag.store.updates import merged_updates
 
 _MAX_ROUNDS = 100
 
@@ -34,7 +35,7 @@ def compact(directory: ModelDirectory) -> Manifest | None:
             if not (missed := _updates_since(directory, chain[-1])):
                 break
             chain += missed
-            tensors = update_tensors(_merged(directory, missed))
+            tensors = update_tensors(merged_updates(directory, missed))
             written = _append(directory, tensors, chain[-1], written)
     raise InvalidModel(f"the compaction could not catch up with the updates to {directory}; retry")
 
@@ -63,27 +64,8 @@ def _updates_since(directory: ModelDirectory, folded: Manifest) -> list[Manifest
     return [link for link in chain if link.version > folded.version]
 
 
-def _merged(directory: ModelDirectory, updates: Sequence[Manifest]) -> Update:
-    """Each changed row's last value. Keeps no value that a later one replaces."""
-    parts: dict[str, list[tuple[NDArray[np.int64], NDArray[np.uint8]]]] = {}
-    seen: dict[str, NDArray[np.bool_]] = {}
-    for manifest in reversed(updates):
-        for name, (ids, rows) in read_update(directory, manifest).items():
-            if name not in seen:
-                seen[name] = np.zeros(manifest.schema.by_name[name].num_embeddings, np.bool_)
-            fresh = ~seen[name][ids]
-            seen[name][ids] = True
-            parts.setdefault(name, []).append((ids[fresh], rows[fresh]))
-    merged: Update = {}
-    for name in seen:
-        ids, rows = map(np.concatenate, zip(*parts.pop(name), strict=True))
-        order = ids.argsort()
-        merged[name] = ids[order], rows[order]
-    return merged
-
-
 def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[TensorToWrite]:
-    base, changes = chain[0], _merged(directory, chain[1:])
+    base, changes = chain[0], merged_updates(directory, chain[1:])
     directory.check_size(base)
 
     def rows(table: Table) -> Iterator[NDArray[np.uint8]]:
@@ -91,7 +73,7 @@ def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor
         for stored in read_rows(directory, base, table.name):
             packed, count = stored.copy(), len(stored)
             if table.name in changes:
-                ids, values = changes[table.name]
+                ids, values, _ = changes[table.name]
                 low, high = ids.searchsorted([start, start + count])
                 packed[ids[low:high] - start] = values[low:high]
             start += count
@@ -99,6 +81,7 @@ def _folded(directory: ModelDirectory, chain: Sequence[Manifest]) -> list[Tensor
 
     id_maps = {}
     for name in base.data.id_maps:
-        stored = b"".join(read_part(directory, base, "id_map", name))
+        stored = b"".join(directory.read_part(base, "id_map", name))
         id_maps[name] = IdMap(*np.frombuffer(stored, "<i8").reshape(2, -1))
-    return full_tensors(base.schema, rows, id_maps)
+    keyed = {name: FoldedRows(directory, base, name, changes.get(name)) for name in base.data.keys}
+    return full_tensors(base.schema, rows, id_maps, keyed)

@@ -7,30 +7,34 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
+from shardbag.model.keys import directory_bits
 from shardbag.model.schema import Schema, Table
+from shardbag.store.changes import Update
 from shardbag.store.id_maps import check_id_maps
-from shardbag.store.manifest import ID_BYTES, SPARE_BYTES, DataFile, Extent
+from shardbag.store.keyed.layout import SortedRows, checked_keys, directory_of
+from shardbag.store.manifest import ID_BYTES, PARTS, SPARE_BYTES, DataFile, Extent
 
 BLOCK_BYTES = 4 * 2**20
 TABLE_ALIGNMENT = 128
-_PART_DTYPES = {"rows": "U8", "id_map": "I64", "row_ids": "I64"}
+_PART_DTYPES = dict.fromkeys(PARTS, "I64") | {"rows": "U8"}
 
 PackedRows = Callable[[Table], Iterable[NDArray[np.uint8]]]
 """Gives all rows of a table in order, as `[n, row_bytes]` chunks of any length."""
 
-Update = dict[str, tuple[NDArray[np.int64], NDArray[np.uint8]]]
-"""For each changed table: rising row ids, and their packed rows."""
+_RowChunks = Callable[[], Iterable[NDArray[np.uint8]]]
 
 
 @dataclass(frozen=True)
 class TensorToWrite:
-    """One table's rows, id map or changed row ids, on their way into a data file.
+    """One table's rows, or one of its arrays of ids, on their way into a data file.
 
     `part` is a key of `DataFile.parts`. `chunks` is read once, when its turn comes.
     """
@@ -43,14 +47,16 @@ class TensorToWrite:
 
 
 def full_tensors(
-    schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap]
+    schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap], keyed: Mapping[str, SortedRows]
 ) -> list[TensorToWrite]:
     check_id_maps(schema, id_maps)
     tensors = []
     for table in schema.tables:
         name, count = table.name, table.num_embeddings
-        shape = (count, table.row_bytes)
-        tensors.append(TensorToWrite("rows", name, shape, table.nbytes, _checked(table, rows)))
+        if table.keyed:
+            tensors += _keyed_tensors(table, keyed[name])
+        else:
+            tensors.append(_rows_tensor(table, count, partial(rows, table)))
         if name in id_maps:
             chunks = map(_id_bytes, id_maps[name])
             tensors.append(TensorToWrite("id_map", name, (2, count), 2 * ID_BYTES * count, chunks))
@@ -59,10 +65,30 @@ def full_tensors(
 
 def update_tensors(update: Update) -> list[TensorToWrite]:
     tensors = []
-    for name, (ids, rows) in update.items():
-        tensors.append(TensorToWrite("row_ids", name, ids.shape, ids.nbytes, [_id_bytes(ids)]))
+    for name, (ids, rows, deleted) in update.items():
+        tensors.append(_ids_tensor("row_ids", name, len(ids), [ids]))
         tensors.append(TensorToWrite("rows", name, rows.shape, rows.nbytes, [rows.ravel().data]))
+        if len(deleted):
+            tensors.append(_ids_tensor("deleted_keys", name, len(deleted), [deleted]))
     return tensors
+
+
+def _keyed_tensors(table: Table, source: SortedRows) -> list[TensorToWrite]:
+    name, count = table.name, source.count
+    return [
+        _ids_tensor("keys", name, count, checked_keys(name, source)),
+        _ids_tensor("key_directory", name, 2 ** directory_bits(count) + 1, directory_of(source)),
+        _rows_tensor(table, count, source.rows),
+    ]
+
+
+def _ids_tensor(part: str, table: str, count: int, chunks: Iterable[NDArray[Any]]) -> TensorToWrite:
+    return TensorToWrite(part, table, (count,), ID_BYTES * count, map(_id_bytes, chunks))
+
+
+def _rows_tensor(table: Table, count: int, rows: _RowChunks) -> TensorToWrite:
+    shape, size = (count, table.row_bytes), count * table.row_bytes
+    return TensorToWrite("rows", table.name, shape, size, _checked(table, count, rows))
 
 
 class DataFileWriter:
@@ -93,8 +119,8 @@ class DataFileWriter:
         yield bytes(SPARE_BYTES)
 
     def written(self, name: str, in_data_folder: bool) -> DataFile:
-        rows, id_maps, row_ids = self._parts.values()
-        return DataFile(name, self.size, BLOCK_BYTES, rows, id_maps, row_ids, in_data_folder)
+        parts = {PARTS[part]: extents for part, extents in self._parts.items()}
+        return DataFile(name, self.size, BLOCK_BYTES, in_data_folder=in_data_folder, **parts)
 
 
 class _BlockChecksums:
@@ -112,14 +138,14 @@ class _BlockChecksums:
             self._room -= len(part)
 
 
-def _id_bytes(ids: NDArray[np.int64]) -> memoryview:
+def _id_bytes(ids: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(ids, "<i8").view(np.uint8).data
 
 
-def _checked(table: Table, rows: PackedRows) -> Iterator[memoryview]:
+def _checked(table: Table, wanted: int, rows: _RowChunks) -> Iterator[memoryview]:
     """One row too few or too many would shift every later table."""
     count = 0
-    for chunk in rows(table):
+    for chunk in rows():
         if chunk.dtype != np.uint8 or chunk.shape[1:] != (table.row_bytes,):
             raise InvalidModel(
                 f"table {table.name!r} takes packed rows of {table.row_bytes} bytes, "
@@ -127,10 +153,8 @@ def _checked(table: Table, rows: PackedRows) -> Iterator[memoryview]:
             )
         count += len(chunk)
         yield chunk.ravel().data
-    if count != table.num_embeddings:
-        raise InvalidModel(
-            f"table {table.name!r} has {table.num_embeddings} rows, but {count} were given"
-        )
+    if count != wanted:
+        raise InvalidModel(f"table {table.name!r} has {wanted} rows, but {count} were given")
 
 
 def _header(tensors: Sequence[TensorToWrite]) -> bytes:

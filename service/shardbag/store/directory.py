@@ -14,10 +14,12 @@ from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Schema
 from shardbag.store.activations import Activation, ActivationLog, ActivationRecord, VersionId
 from shardbag.store.backends.interface import open_files
-from shardbag.store.blocks import check_size
+from shardbag.store.blocks import blocks_of, check_size
 from shardbag.store.datafile import DataFileWriter, PackedRows, TensorToWrite, full_tensors
+from shardbag.store.keyed.layout import SortedRows
 from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest, requirements
+from shardbag.store.packing import pack_fallback_rows
 
 _MAX_SPARE_MANIFESTS = 1024
 
@@ -108,17 +110,35 @@ class ModelDirectory:
         name = manifest.data_path
         check_size(manifest, self.files.size(name), self.files.describe(name))
 
+    def read_part(
+        self, manifest: Manifest, part: str, table: str, start: int = 0, stop: int | None = None
+    ) -> Iterator[bytes]:
+        """Bytes of one part of a table, by default all, a checked block at a time."""
+        name, offset = manifest.data_path, manifest.data.parts[part][table].offset
+        for block in blocks_of(manifest, part, table, start, stop):
+            data = self.files.read(name, block)
+            block.check(data, self.files.describe(name))
+            before = block.start - offset
+            yield data[max(start - before, 0) : None if stop is None else stop - before]
+
     def publish(
-        self, schema: Schema, rows: PackedRows, id_maps: Mapping[str, IdMap] = {}
+        self,
+        schema: Schema,
+        rows: PackedRows,
+        id_maps: Mapping[str, IdMap] = {},
+        keyed: Mapping[str, SortedRows] = {},
     ) -> Manifest:
         """Add the next version, streaming its rows. On any failure, nothing is added.
 
+        `keyed` has the keyed tables, and `rows` gives all others.
         Writers may run at once: each gets a number of its own, in the order in which they finish.
         """
         for table in schema.tables:
             if not all(math.isfinite(w) for weights in table.position_weights for w in weights):
                 raise InvalidModel(f"table {table.name!r}: a position weight is not finite")
-        return self.append(schema, full_tensors(schema, rows, id_maps), Lineage)
+            if table.keyed:
+                pack_fallback_rows(table)  # Refuses what the table's dtype cannot hold.
+        return self.append(schema, full_tensors(schema, rows, id_maps, keyed), Lineage)
 
     def append(
         self, schema: Schema, tensors: Sequence[TensorToWrite], lineage: Callable[[], Lineage]

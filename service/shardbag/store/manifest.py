@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.keyed import Keyed
+from shardbag.model.keys import directory_bits
 from shardbag.model.model import UNDERSTOOD
 from shardbag.model.schema import Schema, Table
 
@@ -47,6 +49,22 @@ _TABLE_FIELDS: dict[str, type | tuple[type, ...]] = {
     "position_weights": list,
     "traffic": list,
 }
+_KEYED_FIELDS: dict[str, type] = {
+    "key_type": str,
+    "unknown": str,
+    "default_rows": list,
+    "input_hash_size": int,
+    "is_size_stated": bool,
+}
+# What a table may have in a data file: its name there and in the manifest, and DataFile's field.
+PARTS = {
+    "rows": "extents",
+    "id_map": "id_maps",
+    "row_ids": "row_ids",
+    "keys": "keys",
+    "key_directory": "key_directories",
+    "deleted_keys": "deleted_keys",
+}
 
 
 @dataclass(frozen=True)
@@ -69,12 +87,16 @@ class DataFile:
     """The rows: all of every table, or in a row update the changed ones."""
     id_maps: Mapping[str, Extent] = field(default_factory=dict)
     row_ids: Mapping[str, Extent] = field(default_factory=dict)
+    """Of the changed rows. In a keyed table, they are mixed keys."""
     in_data_folder: bool = False
+    keys: Mapping[str, Extent] = field(default_factory=dict)
+    key_directories: Mapping[str, Extent] = field(default_factory=dict)
+    deleted_keys: Mapping[str, Extent] = field(default_factory=dict)
 
     @property
     def parts(self) -> dict[str, Mapping[str, Extent]]:
         """By their names in the manifest and in the file's header."""
-        return {"rows": self.extents, "id_map": self.id_maps, "row_ids": self.row_ids}
+        return {part: getattr(self, name) for part, name in PARTS.items()}
 
 
 @dataclass(frozen=True)
@@ -104,6 +126,10 @@ class Manifest:
         """Relative to the model directory."""
         return f"{DATA_FOLDER if self.data.in_data_folder else self.version}/{self.data.name}"
 
+    def row_count(self, table: str) -> int:
+        """The rows of this table that are in the data file."""
+        return self.data.extents[table].size // self.schema.by_name[table].row_bytes
+
 
 def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
     """What a release must understand to serve these tables. One that does not refuses them."""
@@ -113,6 +139,7 @@ def requirements(schema: Schema, *, is_update: bool = False) -> tuple[str, ...]:
         "zch": any(table.id_policy.has_id_map for table in schema.tables),
         "position_weights": any(table.position_weights for table in schema.tables),
         "row_updates": is_update,
+        "keyed": any(table.keyed for table in schema.tables),
     }
     return tuple(need for need, needed in needs.items() if needed)
 
@@ -134,6 +161,8 @@ def _entry(table: Table, data: DataFile) -> dict[str, Any]:
     # JSON does not take NumPy's numbers.
     entry["position_weights"] = [list(map(float, weights)) for weights in table.position_weights]
     entry["traffic"] = [[int(row), float(share)] for row, share in table.traffic]
+    if table.keyed:
+        entry["keyed"] = {name: getattr(table.keyed, name) for name in _KEYED_FIELDS}
     for part, extents in data.parts.items():
         if table.name in extents:
             entry[part] = asdict(extents[table.name])
@@ -195,9 +224,16 @@ def _table(entry: dict[str, Any]) -> Table:
     values = {name: _field(entry, name, kind) for name, kind in _TABLE_FIELDS.items()}
     values["feature_names"] = _items(entry, "feature_names", str)
     for name in "position_weights", "traffic":
-        lists = _items(entry, name, list)
-        values[name] = tuple(_items({name: numbers}, name, (int, float)) for numbers in lists)
+        values[name] = _number_lists(entry, name)
+    if "keyed" in entry:
+        keyed = {name: _field(entry["keyed"], name, kind) for name, kind in _KEYED_FIELDS.items()}
+        keyed["default_rows"] = _number_lists(entry["keyed"], "default_rows")
+        values["keyed"] = Keyed(**keyed)
     return Table(**values)
+
+
+def _number_lists(fields: Any, key: str) -> tuple[tuple[Any, ...], ...]:
+    return tuple(_items({key: numbers}, key, (int, float)) for numbers in _items(fields, key, list))
 
 
 def _data_file(fields: dict[str, Any], entries: tuple[Any, ...]) -> DataFile:
@@ -208,10 +244,8 @@ def _data_file(fields: dict[str, Any], entries: tuple[Any, ...]) -> DataFile:
         _field(fields, "file", str),
         _field(fields, "size", int),
         _field(fields, "block_bytes", int),
-        extents("rows"),
-        extents("id_map"),
-        extents("row_ids"),
-        _field(fields, "in_data_folder", bool),
+        in_data_folder=_field(fields, "in_data_folder", bool),
+        **{name: extents(part) for part, name in PARTS.items()},
     )
     if not re.fullmatch(r"\w[\w.-]*", data.name) or min(data.size, data.block_bytes) < 1:
         raise InvalidModel(f"its 'data' is not valid: {fields}")
@@ -226,20 +260,31 @@ def _extent(fields: Any) -> Extent:
 def _fits(table: Table, manifest: Manifest) -> bool:
     data = manifest.data
     found = {part: held[table.name] for part, held in data.parts.items() if table.name in held}
-    if manifest.parent is None:
+    if manifest.parent is not None:
+        sizes = _update_sizes(table, found)
+    elif table.keyed:
+        count = found["keys"].size // ID_BYTES if "keys" in found else 0
+        sizes = {"rows": count * table.row_bytes, "keys": count * ID_BYTES}
+        sizes["key_directory"] = (2 ** directory_bits(count) + 1) * ID_BYTES
+    else:
         sizes = {"rows": table.nbytes}
         if table.id_policy.has_id_map:
             sizes["id_map"] = 2 * ID_BYTES * table.num_embeddings
-    elif "row_ids" in found:
-        count = found["row_ids"].size // ID_BYTES
-        sizes = {"rows": count * table.row_bytes, "row_ids": count * ID_BYTES}
-    else:
-        sizes = {}
     return sizes == {part: extent.size for part, extent in found.items()} and all(
         0 <= extent.offset <= data.size - SPARE_BYTES - extent.size
         and len(extent.crc32) == -(-extent.size // data.block_bytes)
         for extent in found.values()
     )
+
+
+def _update_sizes(table: Table, found: Mapping[str, Extent]) -> dict[str, int]:
+    if "row_ids" not in found:
+        return {}
+    count = found["row_ids"].size // ID_BYTES
+    sizes = {"rows": count * table.row_bytes, "row_ids": count * ID_BYTES}
+    if table.keyed and "deleted_keys" in found:
+        sizes["deleted_keys"] = found["deleted_keys"].size // ID_BYTES * ID_BYTES
+    return sizes
 
 
 # Not pydantic, which every command would then import: that measured 15% on top of a command's

@@ -4,7 +4,7 @@ An int8 or int4 row is an fp16 scale, an fp16 bias and the codes, low nibble fir
 code * scale + bias. Rows of every dtype are padded with zeros to `schema.row_bytes`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,12 @@ _FP16_MAX = 65504.0
 _CHUNK_VALUES = 2**18
 
 
-def chunk_ranges(table: Table) -> Iterator[tuple[int, int]]:
-    """Row ranges that cover the table, each small enough to pack at once."""
+def chunk_ranges(table: Table, count: int | None = None) -> Iterator[tuple[int, int]]:
+    """Ranges that cover the table's rows, or `count` rows, each small enough to pack at once."""
     step = max(1, _CHUNK_VALUES // table.embedding_dim)
-    for start in range(0, table.num_embeddings, step):
-        yield start, min(start + step, table.num_embeddings)
+    count = table.num_embeddings if count is None else count
+    for start in range(0, count, step):
+        yield start, min(start + step, count)
 
 
 def pack_rows(
@@ -33,15 +34,13 @@ def pack_rows(
     *,
     table: str | None = None,
     first_row: int = 0,
-    row_ids: NDArray[np.int64] | None = None,
+    name_row: Callable[[int], str] = "row {}".format,
 ) -> NDArray[np.uint8]:
     """Turn `[n, dim]` floats into `[n, row_bytes]` bytes, or refuse a value that would be lost.
 
-    `table`, and `first_row` or `row_ids`, only tell that error where the rows are from.
+    The other arguments only tell that error where the rows are from. They count from `first_row`.
     """
-    _check_values(
-        rows, dtype, table, range(first_row, first_row + len(rows)) if row_ids is None else row_ids
-    )
+    _check_values(rows, dtype, table, lambda row: name_row(first_row + row))
     count, dim = rows.shape
     packed = np.zeros((count, row_bytes(dtype, dim)), np.uint8)
     if dtype in _FLOATS:
@@ -56,6 +55,13 @@ def pack_rows(
         body[:, : (dim + 1) // 2] = codes[:, 0::2]
         body[:, : dim // 2] |= codes[:, 1::2] << 4
     return packed
+
+
+def pack_fallback_rows(table: Table) -> NDArray[np.uint8]:
+    """What a keyed table's unknown keys get, rounded as its other rows are."""
+    assert table.keyed
+    rows = table.keyed.fallback_rows(table.embedding_dim)
+    return pack_rows(rows, table.dtype, table=table.name, name_row=lambda _: "the default row")
 
 
 def unpack_rows(packed: NDArray[np.uint8], dtype: Dtype, dim: int) -> NDArray[np.float32]:
@@ -86,7 +92,7 @@ def _quantize(
 
 
 def _check_values(
-    rows: NDArray[Any], dtype: Dtype, table: str | None, row_ids: range | NDArray[np.int64]
+    rows: NDArray[Any], dtype: Dtype, table: str | None, name_row: Callable[[int], str]
 ) -> None:
     # Scale and bias are fp16, and CUDA dequantizes in fp16, so its range binds the integers too.
     limit = float(np.finfo(np.float32).max) if dtype == "fp32" else _FP16_MAX
@@ -102,4 +108,4 @@ def _check_values(
         reason = f"{dtype} holds values up to {limit:g}"
         reason += "" if dtype == "fp32" else ", so store this table as fp32"
     source = "" if table is None else f"table {table!r}: "
-    raise InvalidModel(f"{source}row {row_ids[int(row)]}, column {column} is {value:g}; {reason}")
+    raise InvalidModel(f"{source}{name_row(int(row))}, column {column} is {value:g}; {reason}")

@@ -8,10 +8,13 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
+from shardbag.model.keys import KeyIndex
 from shardbag.model.plan import Piece
+from shardbag.model.schema import Table
 from shardbag.store.blocks import ChecksumBlock, blocks_of
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.id_maps import check_id_map
+from shardbag.store.keyed.reading import find_range, mapped_index
 from shardbag.store.manifest import Manifest
 
 
@@ -26,6 +29,9 @@ class MappedRows:
     offsets: tuple[int, ...]
     id_maps: Mapping[str, IdMap]
     """Of the ZCH tables among the pieces, by name."""
+    row_counts: tuple[int, ...]
+    key_indexes: Mapping[int, KeyIndex]
+    """Of the pieces of keyed tables, by position."""
 
 
 def map_pieces(
@@ -36,9 +42,14 @@ def map_pieces(
         raise InvalidModel(f"version {manifest.version} is a row update, and holds no whole table")
     data = manifest.data
     blocks: set[ChecksumBlock] = set()
-    offsets = []
-    for piece in pieces:
-        start, stop = _span(manifest, piece)
+    offsets, row_counts, key_ranges = [], [], {}
+    for at, piece in enumerate(pieces):
+        table, rows = _table_of(manifest, piece), range(piece.start, piece.stop)
+        if table.keyed:
+            rows, key_blocks = key_ranges[at] = find_range(directory, manifest, piece)
+            blocks.update(key_blocks)
+        start, stop = rows.start * table.row_bytes, rows.stop * table.row_bytes
+        row_counts.append(len(rows))
         blocks.update(blocks_of(manifest, "rows", piece.table, start, stop))
         offsets.append(data.extents[piece.table].offset + start)
     zch_tables = sorted({piece.table for piece in pieces} & data.id_maps.keys())
@@ -51,17 +62,8 @@ def map_pieces(
         stored = buffer[data.id_maps[name].offset :][: data.id_maps[name].size]
         id_maps[name] = IdMap(*stored.view("<i8").reshape(2, -1))
         check_id_map(manifest.schema.by_name[name], id_maps[name])
-    return MappedRows(buffer, tuple(offsets), id_maps)
-
-
-def read_part(
-    directory: ModelDirectory, manifest: Manifest, part: str, table: str
-) -> Iterator[bytes]:
-    """One part of a table in the data file, a checked block at a time."""
-    for block in blocks_of(manifest, part, table):
-        data = directory.files.read(manifest.data_path, block)
-        block.check(data, directory.files.describe(manifest.data_path))
-        yield data
+    indexes = {at: mapped_index(buffer, manifest, pieces[at], key_ranges[at]) for at in key_ranges}
+    return MappedRows(buffer, tuple(offsets), id_maps, tuple(row_counts), indexes)
 
 
 def read_rows(
@@ -69,19 +71,18 @@ def read_rows(
 ) -> Iterator[NDArray[np.uint8]]:
     """A full version's packed rows in order, as read-only `[n, row_bytes]` chunks."""
     row_bytes, data = manifest.schema.by_name[table].row_bytes, b""
-    for block in read_part(directory, manifest, "rows", table):
+    for block in directory.read_part(manifest, "rows", table):
         data += block
         whole = len(data) - len(data) % row_bytes  # A block may end inside a row.
         yield np.frombuffer(data, np.uint8, whole).reshape(-1, row_bytes)
         data = data[whole:]
 
 
-def _span(manifest: Manifest, piece: Piece) -> tuple[int, int]:
-    """The piece's bytes, counted from the start of its table."""
+def _table_of(manifest: Manifest, piece: Piece) -> Table:
     table = manifest.schema.by_name.get(piece.table)
-    if table is None or not 0 <= piece.start < piece.stop <= table.num_embeddings:
+    if table is None or not 0 <= piece.start < piece.stop <= table.span:
         raise InvalidModel(
             f"version {manifest.version} has no rows {piece.start} to {piece.stop - 1} "
             f"of table {piece.table!r}"
         )
-    return piece.start * table.row_bytes, piece.stop * table.row_bytes
+    return table

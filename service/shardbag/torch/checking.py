@@ -13,11 +13,12 @@ def check_table(
     where: str,
     *,
     is_plain: bool,
-    may_have_grown: bool = False,
+    only_reads: bool = False,
 ) -> Table:
     """Give table `name` of `schema`. Its dtype and its policy for raw ids are free.
 
     A plain nn module has no feature names, and only its callers know whether it is weighted.
+    For a module that `only_reads`, the table may have grown, or be keyed.
     """
     if (served := schema.by_name.get(name)) is None:
         raise InvalidModel(
@@ -31,7 +32,12 @@ def check_table(
         )
     features = served.feature_names[:1] if is_plain else own.feature_names
     theirs = _facts(served, features)
-    has_grown = may_have_grown and served.num_embeddings > own.num_embeddings
+    if served.keyed and only_reads:
+        # The module's ids are its keys, whether or not the module has a ZCH map for them.
+        theirs |= {"num_embeddings": own.num_embeddings, "ZCH": own.id_policy.has_id_map}
+    elif served.keyed:
+        raise InvalidModel(f"table {name!r} is keyed in {where}, and the model's rows have no keys")
+    has_grown = only_reads and served.num_embeddings > own.num_embeddings
     if has_grown and served.id_policy.can_grow:
         theirs["num_embeddings"] = own.num_embeddings
     for fact, ours in _facts(own, own.feature_names).items():

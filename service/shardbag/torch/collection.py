@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.base.names import first_repeated
-from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
 from shardbag.torch.overrides import check_methods, check_weight, plain_part
 from shardbag.torch.quantized import QuantizedRows, quantized_rows
@@ -63,11 +62,6 @@ class Collection:
         """All that the module keeps in memory."""
         packed = [rows.packed for rows in self.quantized.values()]
         return packed or [*self.module.parameters(), *self.module.buffers()]
-
-    def id_map(self, table: str) -> IdMap:
-        remapper = self.zch[table]
-        raw_ids, rows = remapper._mch_sorted_raw_ids, remapper._mch_remapped_ids_mapping
-        return IdMap(raw_ids.cpu().numpy(), rows.cpu().numpy())
 
 
 def describe(path: str, module: nn.Module) -> Collection | None:
@@ -247,20 +241,32 @@ def _zch(path: str, module: Any) -> Collection:
     # TorchRec pairs tables with maps by position, whatever their names.
     remappers = maps._managed_collision_modules.values()
     zch = {table.name: each for table, each in zip(collection.tables, remappers, strict=False)}
+    collection = _with_maps(
+        collection, {table.name: zch[table.name] for table in collection.tables}
+    )
     for table in collection.tables:
-        _require(remapper := zch[table.name], "MCHManagedCollisionModule")
-        if remapper._input_hash_func is not None:
-            raise InvalidModel(f"table {table.name!r} has an input_hash_func, which is Python code")
+        remapper = zch[table.name]
         if remapper._output_global_offset or remapper._zch_size != table.num_embeddings:
             raise InvalidModel(f"the ZCH map of table {table.name!r} does not span its rows")
-    tables = tuple(replace(table, ids="zch") for table in collection.tables)
-    return replace(collection, tables=tables, zch=zch)
+    return collection
 
 
 def _sharded_zch(path: str, module: Any) -> Collection:
-    raise InvalidModel(
-        "each rank of a sharded ZCH table has its own map, and its own row for unknown ids"
+    """Each rank has the part of each map that gives its own rows."""
+    collection = _wrapped(path, module, module._embedding_module)
+    remappers = module._managed_collision_collection._managed_collision_modules
+    return _with_maps(
+        collection, {table.name: remappers[table.name] for table in collection.tables}
     )
+
+
+def _with_maps(collection: Collection, zch: dict[str, Any]) -> Collection:
+    for name, remapper in zch.items():
+        _require(remapper, "MCHManagedCollisionModule")
+        if remapper._input_hash_func is not None:
+            raise InvalidModel(f"table {name!r} has an input_hash_func, which is Python code")
+    tables = tuple(replace(table, ids="zch") for table in collection.tables)
+    return replace(collection, tables=tables, zch=zch)
 
 
 def _require(module: nn.Module, name: str) -> None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from shardbag.base.errors import InvalidModel
-from shardbag.model.id_map import IdMap
-from shardbag.model.id_policy import ID_POLICIES
+from shardbag.model.id_policy import PLAIN_POLICIES
 from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
@@ -25,12 +25,11 @@ from shardbag.torch.ranks import Ask, Ranks
 from shardbag.torch.report import MoveReport, deliver, make_report
 from shardbag.torch.rows import LocalRows, LocalTable, RowGatherer
 from shardbag.torch.subclass_probe import check_subclass
+from shardbag.torch.zch import RankMap, as_keyed, distinct_parts
 
 PerTable = str | Mapping[str, str] | None
 
 _KEPT_AS = {torch.float32: "fp32", torch.bfloat16: "fp32", torch.float16: "fp16"}
-# An id map comes from the model, so a policy that needs one cannot be chosen.
-_ID_CHOICES = [name for name, policy in ID_POLICIES.items() if not policy.has_id_map]
 
 
 def export(
@@ -52,7 +51,7 @@ def export(
     their paths in the model. `report`, such as `print`, is given what was moved and what was left.
     """
     ranks, local = Ranks(model), LocalRows()
-    id_maps: dict[str, IdMap] = {}
+    own_maps: dict[str, RankMap] = {}
     quantized: dict[str, QuantizedRows] = {}
     reports: list[MoveReport] = []
 
@@ -70,7 +69,7 @@ def export(
                 else:
                     local.add(table, weights[own.name])
                 if own.name in collection.zch:
-                    id_maps[name] = collection.id_map(own.name)
+                    own_maps[name] = RankMap.of(collection.zch[own.name])
                 tables.append(table)
             check_lookup(collection)
             check_subclass(collection)
@@ -96,9 +95,23 @@ def export(
                     rows = source.values(wanted) if source else reader.read(ask, table, wanted)
                     yield pack_rows(rows, table.dtype, table=table.name, first_row=start)
 
-        return ModelDirectory(model_dir).publish(schemas[0], packed, id_maps=id_maps).version
+        tables, id_maps, keyed = dict(schemas[0].by_name), {}, {}
+        for name in own_maps:
+            if len(parts := distinct_parts(ask(name, range(ranks.count)))) == 1:
+                id_maps[name] = parts[0].id_map
+            else:
+                read = partial(reader.read, ask, tables[name])
+                tables[name], keyed[name] = as_keyed(tables[name], parts, read)
+        schema = Schema(tuple(tables.values()))
+        return ModelDirectory(model_dir).publish(schema, packed, id_maps, keyed).version
 
-    version = ranks.lead(write, lambda question: local.answer(question, ranks.rank))
+    def answer(question: Any) -> Any:
+        """Asked for a table's name, a rank gives its part of that table's map."""
+        return (
+            own_maps[question] if isinstance(question, str) else local.answer(question, ranks.rank)
+        )
+
+    version = ranks.lead(write, answer)
     deliver(reports[0], report)
     return version
 
@@ -143,8 +156,8 @@ def _schema(
     dtypes = _by_table("dtype", dtype, [table.name for table in tables])
     policies = _by_table("ids", ids, [t.name for t in tables if not t.id_policy.has_id_map])
     for policy in policies.values():
-        if policy not in _ID_CHOICES:
-            raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(_ID_CHOICES)}")
+        if policy not in PLAIN_POLICIES:
+            raise InvalidModel(f"ids is {policy!r}; choose from {', '.join(PLAIN_POLICIES)}")
     chosen = []
     for table in tables:
         name = table.name

@@ -20,6 +20,7 @@ from shardbag.torch.collection import Collection, is_sharded, label, refusing
 from shardbag.torch.example import keeping_random_state
 from shardbag.torch.operators import written_tensors
 from shardbag.torch.overrides import name_of, user_hooks
+from shardbag.torch.zch import RankMap
 
 _BAG_LENGTHS = (1, 0, 3, 2, 1, 5, 1, 3)
 # Larger buffers, such as a ZCH map, are shared with the copy and guarded instead.
@@ -103,7 +104,7 @@ def _compare(collection: Collection) -> None:
     for output in Schema(collection.tables).outputs:
         table, rows = output.table, ids[output.feature]
         if table.name in collection.zch:
-            rows = collection.id_map(table.name).rows_of(rows)
+            rows = RankMap.of(collection.zch[table.name]).id_map.rows_of(rows)
         if collection.quantized:
             read = torch.from_numpy(collection.quantized[table.name].values(rows))
             # Its CUDA kernel works in fp16.
@@ -141,7 +142,7 @@ def _choose_ids(collection: Collection, count: int) -> dict[str, Integers]:
     for table in sorted(collection.tables, key=lambda table: -table.num_embeddings):
         rows = np.linspace(0, table.num_embeddings - 1, count).astype(np.int64)
         if table.name in collection.zch:
-            rows = collection.id_map(table.name).raw_ids[rows]
+            rows = RankMap.of(collection.zch[table.name]).id_map.raw_ids[rows]
         ids |= {key: np.roll(rows, shift) for shift, key in enumerate(table.feature_names)}
     return ids
 

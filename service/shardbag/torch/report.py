@@ -120,7 +120,9 @@ def _notes(collection: Collection, served: Sequence[Table]) -> Iterator[str]:
     if collection.is_pooled and collection.padding_idx is not None:
         yield f"Other callers than attach must leave the padding id {collection.padding_idx} out."
     for own, table in zip(collection.tables, served, strict=True):
-        if table.num_embeddings != own.num_embeddings:
+        if table.keyed:
+            yield f"Table {table.name!r} is keyed, so the module's ids are its keys."
+        elif table.num_embeddings != own.num_embeddings:
             yield (
                 f"Table {table.name!r} is served with {table.num_embeddings} rows. "
                 f"The module has {own.num_embeddings}."

@@ -32,7 +32,14 @@ class KeyedJaggedTensor(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., batch_size_per_key: _Optional[_Iterable[int]] = ..., id_type: _Optional[_Union[IdType, str]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies")
+    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies", "string_features", "integer_features", "unknown_in_copies")
+    class UnknownInCopiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +49,9 @@ class LookupRequest(_message.Message):
     ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
+    STRING_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_IN_COPIES_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     features: _containers.RepeatedCompositeFieldContainer[KeyedJaggedTensor]
     model: str
@@ -51,7 +61,10 @@ class LookupRequest(_message.Message):
     allow_partial: bool
     accepts_blocks: bool
     copies: bytes
-    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ...) -> None: ...
+    string_features: _containers.RepeatedScalarFieldContainer[str]
+    integer_features: _containers.RepeatedScalarFieldContainer[str]
+    unknown_in_copies: _containers.ScalarMap[str, int]
+    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ..., string_features: _Optional[_Iterable[str]] = ..., integer_features: _Optional[_Iterable[str]] = ..., unknown_in_copies: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class TableNames(_message.Message):
     __slots__ = ("names",)
@@ -60,7 +73,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +85,8 @@ class LookupResponse(_message.Message):
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     COPIES_USED_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    HAS_CHECKED_STRINGS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -83,7 +98,19 @@ class LookupResponse(_message.Message):
     sequences: _containers.RepeatedCompositeFieldContainer[SequenceOutput]
     version_uid: str
     copies_used: bytes
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ...) -> None: ...
+    unknown: _containers.RepeatedCompositeFieldContainer[UnknownKeys]
+    has_checked_strings: bool
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ...) -> None: ...
+
+class UnknownKeys(_message.Message):
+    __slots__ = ("output", "count", "in_each_bag")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    IN_EACH_BAG_FIELD_NUMBER: _ClassVar[int]
+    output: str
+    count: int
+    in_each_bag: bytes
+    def __init__(self, output: _Optional[str] = ..., count: _Optional[int] = ..., in_each_bag: _Optional[bytes] = ...) -> None: ...
 
 class OutputGroup(_message.Message):
     __slots__ = ("batch_size", "outputs", "features", "stored_dtype")

@@ -49,7 +49,7 @@ class Model(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., version_uid: _Optional[str] = ..., requires: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., plan_id: _Optional[str] = ..., num_shards: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("name", "num_embeddings", "embedding_dim", "feature_names", "pooling", "is_weighted", "dtype", "sharding", "ids_per_bag", "ids", "position_weights", "traffic")
+    __slots__ = ("name", "num_embeddings", "embedding_dim", "feature_names", "pooling", "is_weighted", "dtype", "sharding", "ids_per_bag", "ids", "position_weights", "traffic", "keyed")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_DIM_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class Table(_message.Message):
     IDS_FIELD_NUMBER: _ClassVar[int]
     POSITION_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    KEYED_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_embeddings: int
     embedding_dim: int
@@ -74,7 +75,28 @@ class Table(_message.Message):
     ids: str
     position_weights: _containers.RepeatedCompositeFieldContainer[PositionWeights]
     traffic: _containers.RepeatedCompositeFieldContainer[TrafficPoint]
-    def __init__(self, name: _Optional[str] = ..., num_embeddings: _Optional[int] = ..., embedding_dim: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., is_weighted: bool = ..., dtype: _Optional[str] = ..., sharding: _Optional[str] = ..., ids_per_bag: _Optional[float] = ..., ids: _Optional[str] = ..., position_weights: _Optional[_Iterable[_Union[PositionWeights, _Mapping]]] = ..., traffic: _Optional[_Iterable[_Union[TrafficPoint, _Mapping]]] = ...) -> None: ...
+    keyed: Keyed
+    def __init__(self, name: _Optional[str] = ..., num_embeddings: _Optional[int] = ..., embedding_dim: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., is_weighted: bool = ..., dtype: _Optional[str] = ..., sharding: _Optional[str] = ..., ids_per_bag: _Optional[float] = ..., ids: _Optional[str] = ..., position_weights: _Optional[_Iterable[_Union[PositionWeights, _Mapping]]] = ..., traffic: _Optional[_Iterable[_Union[TrafficPoint, _Mapping]]] = ..., keyed: _Optional[_Union[Keyed, _Mapping]] = ...) -> None: ...
+
+class Keyed(_message.Message):
+    __slots__ = ("key_type", "unknown", "default_rows", "input_hash_size", "is_size_stated")
+    KEY_TYPE_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HASH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    IS_SIZE_STATED_FIELD_NUMBER: _ClassVar[int]
+    key_type: str
+    unknown: str
+    default_rows: _containers.RepeatedCompositeFieldContainer[DefaultRow]
+    input_hash_size: int
+    is_size_stated: bool
+    def __init__(self, key_type: _Optional[str] = ..., unknown: _Optional[str] = ..., default_rows: _Optional[_Iterable[_Union[DefaultRow, _Mapping]]] = ..., input_hash_size: _Optional[int] = ..., is_size_stated: bool = ...) -> None: ...
+
+class DefaultRow(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class PositionWeights(_message.Message):
     __slots__ = ("weights",)

@@ -47,6 +47,12 @@ class Bags(_message.Message):
     raw_ids: bytes
     def __init__(self, pieces: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., block_type: _Optional[_Union[BlockType, str]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., raw_ids: _Optional[bytes] = ...) -> None: ...
 
+class PoolResponse(_message.Message):
+    __slots__ = ("not_found",)
+    NOT_FOUND_FIELD_NUMBER: _ClassVar[int]
+    not_found: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, not_found: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ("leases", "caller", "model_id")
     LEASES_FIELD_NUMBER: _ClassVar[int]

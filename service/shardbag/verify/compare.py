@@ -2,15 +2,16 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.base.errors import Error, Unavailable
+from shardbag.base.errors import Error, InvalidRequest, Unavailable
 from shardbag.checkpoints.config import Config, TableConfig
-from shardbag.checkpoints.matching import table_name
-from shardbag.checkpoints.sources import Source, find_sources
+from shardbag.checkpoints.matching import array_sources, table_name
+from shardbag.checkpoints.sources import Defaults, find_sources
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.client.sync_client import Client
 from shardbag.model.model import Model
@@ -21,7 +22,7 @@ from shardbag.verify.reference import Reference
 
 _SETTINGS = (
     *("num_embeddings", "embedding_dim", "feature_names", "pooling"),
-    *("is_weighted", "dtype", "ids", "position_weights"),
+    *("is_weighted", "dtype", "ids", "position_weights", "keyed"),
 )
 
 
@@ -70,9 +71,10 @@ def verify(
         for entry in config.tables
         if entry.name in served
     ]
-    sources = find_sources(config.model_copy(update={"tables": entries}), tensors, None, None)
+    sources = find_sources(config.model_copy(update={"tables": entries}), tensors, Defaults())
     used = {source.rows.name for source in sources}
-    unserved = [t.name for t in filter(table_name, tensors) if t.name not in used]
+    arrays = [rows for columns in array_sources(tensors) for rows in columns.rows]
+    unserved = [t.name for t in [*filter(table_name, tensors), *arrays] if t.name not in used]
     results = [
         TableResult(e.name, fault="not served") for e in config.tables if e.name not in served
     ]
@@ -85,10 +87,13 @@ def verify(
             result.fault = f"the service has {name_in_place!r} in its place in the output"
         elif difference := _difference(table, served[table.name]):
             result.fault = difference
-        elif requests is None:
-            _check(client, model, source, probe_bags(source, model.pieces, rows, random), result)
         else:
-            _check(client, model, source, request_bags(table, requests), result)
+            reference = Reference(source)
+            if requests is None:
+                bags = probe_bags(source, reference.keys, model.pieces, rows, random)
+            else:
+                bags = request_bags(table, requests)
+            _check(client, model, reference, bags, result)
     if not any(result.ids or result.fault for result in results) and (served or unserved):
         cause = "no request has an id for any table" if results else "there is no table to compare"
         raise Error(f"nothing was checked: {cause}")
@@ -115,10 +120,21 @@ def _completed(
 ) -> TableConfig:
     pooling = entry.pooling or pooling or served.pooling
     dtype = entry.dtype or dtype or served.dtype
-    return entry.model_copy(update={"pooling": pooling, "dtype": dtype})
+    settings: dict[str, Any] = {"pooling": pooling, "dtype": dtype}
+    # What an import's flags, or its config, may have said of a keyed table.
+    if (keyed := served.keyed) and len(keyed.default_rows) > 1:
+        stated = entry.input_hash_size
+        settings["input_hash_size"] = keyed.input_hash_size if stated is None else stated
+    elif keyed and entry.unknown is None:
+        default_row = entry.default_row or next(map(list, keyed.default_rows), None)
+        settings |= {"unknown": keyed.unknown, "default_row": default_row}
+    return entry.model_copy(update=settings)
 
 
 def _difference(wanted: Table, served: Table) -> str | None:
+    if wanted.keyed and served.keyed:  # Its size is only for the planner.
+        keyed = replace(wanted.keyed, is_size_stated=served.keyed.is_size_stated)
+        wanted = replace(wanted, num_embeddings=served.num_embeddings, keyed=keyed)
     for setting in _SETTINGS:
         if (ours := getattr(wanted, setting)) != (theirs := getattr(served, setting)):
             return f"{setting} should be {reprlib.repr(ours)}, but is {reprlib.repr(theirs)}"
@@ -126,14 +142,30 @@ def _difference(wanted: Table, served: Table) -> str | None:
 
 
 def _check(
-    client: Client, model: Model, source: Source, all_bags: Iterable[Probe], result: TableResult
+    client: Client,
+    model: Model,
+    reference: Reference,
+    all_bags: Iterable[Probe],
+    result: TableResult,
 ) -> None:
-    table, reference, random = source.table, Reference(source), np.random.default_rng(0)
+    table, random = reference.table, np.random.default_rng(0)
     for bags in (call for whole in all_bags for call in in_calls(whole, table.embedding_dim)):
         weights = random.uniform(0.5, 2, len(bags.ids)).astype("f") if table.is_weighted else None
-        values, lengths = _look_up(client, model, table, bags, weights)
+        try:
+            values, lengths, unknown = _look_up(client, model, table, bags, weights)
+        except InvalidRequest as error:
+            if not table.keyed:
+                raise
+            result.fault = str(error)  # It lacks a key, and refuses those.
+            return
         expected = reference.expected(bags, weights)
         result.ids += len(bags.ids)
+        if unknown != expected.unknown:
+            result.fault = (
+                f"feature {bags.feature!r}: {unknown} of {len(bags.ids)} keys are unknown, "
+                f"where {expected.unknown} should be"
+            )
+            return
         if lengths is not None and not np.array_equal(lengths, expected.lengths):
             result.fault = f"feature {bags.feature!r}: the sequences have the wrong lengths"
             return
@@ -158,13 +190,14 @@ def _look_up(
     table: Table,
     bags: Probe,
     weights: NDArray[np.float32] | None,
-) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
-    """The values, and for a sequence the lengths."""
+) -> tuple[NDArray[np.float64], NDArray[np.int32] | None, int]:
+    """The values, for a sequence the lengths, and how many keys were unknown."""
     batch = JaggedBatch([bags.feature], bags.ids, bags.lengths, weights=weights)
     pooled = client.lookup(batch, version=model.version, tables=[table.name], dtype="fp32")
     if pooled._version_uid not in ("", model.version_uid):
         raise Unavailable(f"version {model.version} was replaced meanwhile; verify again")
+    unknown = sum(pooled.unknown.values())
     if table.pooling != "none":
-        return pooled.values.astype(np.float64), None
+        return pooled.values.astype(np.float64), None, unknown
     [sequence] = pooled.sequences.values()
-    return sequence.values.astype(np.float64), sequence.lengths
+    return sequence.values.astype(np.float64), sequence.lengths, unknown

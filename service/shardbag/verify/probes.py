@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardbag.checkpoints.sources import Source
 from shardbag.model.id_map import IdMap
+from shardbag.model.keys import key_span, mix, unmix
 from shardbag.model.plan import Piece
 from shardbag.model.schema import Table
 from shardbag.request.batch import JaggedBatch
@@ -28,22 +29,27 @@ class Probe(NamedTuple):
 
 
 def probe_bags(
-    source: Source, pieces: Sequence[Piece], count: int, random: np.random.Generator
+    source: Source, keys: Int64s, pieces: Sequence[Piece], count: int, random: np.random.Generator
 ) -> Iterator[Probe]:
-    """For each feature: chosen rows alone, then in bags of several, which show the pooling."""
+    """For each feature: chosen rows alone, then in bags of several, which show the pooling.
+
+    `keys` are all those of a keyed table's source.
+    """
     table = source.table
     if source.id_map:
         ids = _mapped_ids(source.id_map, count, random)
+    elif table.keyed:
+        ids = _chosen_keys(keys, [p for p in pieces if p.table == table.name], count, random)
     else:
         spans = sorted({(piece.start, piece.stop) for piece in pieces if piece.table == table.name})
         ids = np.concatenate([_ends_and_random(*span, count, random) for span in spans])
-    if table.id_policy.takes_any_id:
+    if table.id_policy.takes_any_id and not (table.keyed and table.keyed.unknown == "error"):
         edges = [-1, table.num_embeddings, _INT64.min, _INT64.max]
         raw = random.integers(_INT64.min, _INT64.max, 16)
         ids = np.concatenate([ids, np.array(edges, np.int64), raw])
     for feature in table.feature_names:
         limit = len(table.position_weights_of(feature))
-        several = np.minimum([0, 2, 2, 3, 5, limit or 8], limit or 8)
+        several = np.minimum([0, 2, 2, 3, 5, limit or 8], (limit or 8) if len(ids) else 0)
         lengths = np.concatenate([np.ones(len(ids), np.int64), several])
         yield Probe(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)
 
@@ -73,6 +79,16 @@ def in_calls(bags: Probe, dim: int) -> Iterator[Probe]:
 def _ends_and_random(start: int, stop: int, count: int, random: np.random.Generator) -> Int64s:
     drawn = start + random.choice(stop - start, min(count, stop - start), replace=False)
     return np.union1d(np.array([start, stop - 1], np.int64), drawn)
+
+
+def _chosen_keys(
+    keys: Int64s, pieces: Sequence[Piece], count: int, random: np.random.Generator
+) -> Int64s:
+    """The first and the last that each piece stores, and some between."""
+    mixed = np.sort(mix(keys))
+    spans = [key_span(mixed, piece.start, piece.stop) for piece in pieces]
+    chosen = [_ends_and_random(s.start, s.stop, count, random) for s in spans if s.start < s.stop]
+    return unmix(mixed[np.unique(np.concatenate(chosen))]) if chosen else keys
 
 
 def _mapped_ids(id_map: IdMap, count: int, random: np.random.Generator) -> Int64s:

@@ -104,7 +104,7 @@ def check_cuda_limits(rows: Tensor, pieces: Sequence[StoredPiece]) -> None:
                 f"table {piece.table!r} has dim {piece.dim}, but on a GPU FBGEMM pools "
                 f"{piece.dtype} rows up to dim {limit}; use --kernel triton"
             )
-        if piece.dtype in _LARGEST_CODE and _overflows_fp16(rows, piece):
+        if piece.rows and piece.dtype in _LARGEST_CODE and _overflows_fp16(rows, piece):
             raise InvalidModel(
                 f"table {piece.table!r} has {piece.dtype} values too large for the fp16 "
                 "arithmetic that FBGEMM uses on a GPU; use --kernel triton"

@@ -35,6 +35,8 @@ class StoredPiece:
     dtype: Dtype
     spare: range = range(0)
     """Writable places for updated rows, past the piece's own and counted from its start."""
+    is_keyed: bool = False
+    """It may have no rows at all, and updates may add any number."""
 
     @property
     def row_bytes(self) -> int:

@@ -43,7 +43,7 @@ def with_spare_rows(
     is_shared = bool(pieces) and _can_map_again(source + pieces[0].offset)
     for old, new in zip(pieces, placed, strict=True):
         target = rows[new.offset :][: new.nbytes]
-        if is_shared:
+        if is_shared and new.rows:
             _map_again(source + old.offset, target)
             target[::_PAGE].max()  # Or the first lookups would each fault in their pages.
         else:

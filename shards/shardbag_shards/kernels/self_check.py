@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
 from shardbag.routing.bags import Bags
-from shardbag.store.packing import unpack_rows
+from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels.interface import Job, Pooler, StoredPiece
 
 # The first row, the last row, nothing, and more random rows than a kernel has in flight.
@@ -23,7 +23,14 @@ def self_check(
     tolerance: float,
 ) -> None:
     """Compare a few bags of every piece with NumPy, which also warms up each kernel variant."""
-    if not pieces:
+    _check_stored_rows(pooler, buffer, {at: p for at, p in enumerate(pieces) if p.rows}, tolerance)
+    _check_spare_rows(pooler)
+
+
+def _check_stored_rows(
+    pooler: Pooler, buffer: NDArray[np.uint8], by_position: dict[int, StoredPiece], tolerance: float
+) -> None:
+    if not (pieces := list(by_position.values())):
         return
     random = np.random.default_rng(0)
     ids = random.integers(0, [[piece.rows] for piece in pieces], (len(pieces), _IDS_PER_PIECE))
@@ -31,7 +38,7 @@ def self_check(
     weights = random.uniform(0.25, 1, ids.shape).astype(np.float32)
     lengths = np.tile(np.array(_LENGTHS, np.int32), len(pieces))
     offsets = np.cumsum(np.r_[0, lengths], dtype=np.int32)
-    plain = Bags(tuple(range(len(pieces))), lengths, ids.ravel().astype(np.int32))
+    plain = Bags(tuple(by_position), lengths, ids.ravel().astype(np.int32))
     edges = np.cumsum([piece.dim for piece in pieces])[:-1]
 
     for bags, factors in (
@@ -51,20 +58,20 @@ def self_check(
                     f"the {pooler.kernel} kernel failed its self-check on {pooler.device}: "
                     f"table {piece.table!r} ({piece.dtype}, dim {piece.dim}): {problem}"
                 )
-    _check_spare_rows(pooler)
 
 
 def _check_spare_rows(pooler: Pooler) -> None:
-    """A copy of a piece's first row, put in its last spare place, must pool as that row does."""
+    """A row of ones, put in a piece's last spare place, must pool to ones."""
     last = {at: piece.spare[-1] for at, piece in enumerate(pooler.pieces) if piece.spare}
     if not last:
         return
     for at, place in last.items():
-        pooler.write(at, np.array([place]), pooler.read(at, np.array([0])))
-    ids = np.array([(0, place) for place in last.values()], np.int32).ravel()
+        piece = pooler.pieces[at]
+        pooler.write(at, np.array([place]), pack_rows(np.ones((1, piece.dim)), piece.dtype))
+    ids = np.array(list(last.values()), np.int32)
     bags = Bags(tuple(last), np.ones_like(ids), ids)
-    ((original, copy),) = pooler.pool([Job(bags, np.arange(len(ids) + 1, dtype=np.int32))])
-    if not np.array_equal(original, copy):
+    (sums,) = pooler.pool([Job(bags, np.arange(len(ids) + 1, dtype=np.int32))])
+    if not (sums == 1).all():
         raise Error(
             f"the {pooler.kernel} kernel failed its self-check on {pooler.device}: "
             "a row that was written as an update did not pool to its values"

@@ -20,7 +20,7 @@ class SpareRows:
     gpu_share: float = DEFAULT_GPU_SHARE
     """On a GPU: the bytes of spare rows, as a share of the pieces' bytes."""
     extra_rows: Sequence[int] = ()
-    """For each piece, what the updates that exist already will take."""
+    """For each piece, what is known to be needed, such as by the updates that exist already."""
 
     def counts_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
         """The number of spare rows for each piece.
@@ -35,7 +35,9 @@ class SpareRows:
             total = max(_CPU_SHARE * held, _LEAST_CPU_BYTES)
         counts = []
         for piece, extra in zip(pieces, self.extra_rows or [0] * len(pieces), strict=True):
-            size = total / 2 * (piece.nbytes / held + 1 / len(pieces))
+            size = total / 2 * (piece.nbytes / max(held, 1) + 1 / len(pieces))
             rows = int(size // piece.row_bytes)
-            counts.append(min(rows, _MOST_COPIES * piece.rows) + extra)
+            counts.append(
+                (rows if piece.is_keyed else min(rows, _MOST_COPIES * piece.rows)) + extra
+            )
         return counts

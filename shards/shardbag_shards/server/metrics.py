@@ -28,11 +28,14 @@ class ShardMetrics(Collector):
         self.samples = Histogram(
             registry, "shardbag_shard_batch_samples", "Samples in each call.", SIZES
         ).series()
-        self.ids = 0
+        self.ids = self.unknown_keys = 0
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("shardbag_shard_ids", "Rows looked up.", self.ids)
+        yield CounterMetricFamily(
+            "shardbag_shard_unknown_keys", "Keys looked up and not found.", self.unknown_keys
+        )
         manager = self._versions
         wanted, held = manager.wanted.id, dict(manager.held)
         has_failed = wanted in manager.failures.by_version or bool(manager.directory_problem)
@@ -61,9 +64,14 @@ class ShardMetrics(Collector):
         tables = GaugeMetricFamily(
             "shardbag_shard_table_bytes", "The bytes held of each table.", labels=["table"]
         )
-        for name, size in loaded.table_bytes.items():
-            tables.add_metric([name], size)
-        yield from (info, tables)
+        keys = GaugeMetricFamily(
+            "shardbag_shard_table_keys", "The keys held of each keyed table.", labels=["table"]
+        )
+        for name, rows in loaded.table_rows.items():
+            tables.add_metric([name], rows * model.schema.by_name[name].row_bytes)
+            if model.schema.by_name[name].keyed:
+                keys.add_metric([name], rows)
+        yield from (info, tables, keys)
         yield GaugeMetricFamily("shardbag_shard_version", "The newest one held.", model.version)
         yield GaugeMetricFamily(
             "shardbag_load_seconds", "Time to map and check the rows.", loaded.load_seconds

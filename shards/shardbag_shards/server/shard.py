@@ -24,6 +24,7 @@ from shardbag.transport.responder import Incoming
 from shardbag.v1 import copies_pb2, model_pb2, shards_pb2, stream_pb2
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.kernels.open import check_installed
+from shardbag_shards.server.keys import FoundKeys, find_keys
 from shardbag_shards.server.metrics import ShardMetrics
 from shardbag_shards.server.report import describe_versions
 from shardbag_shards.server.stored_rows import read_ranges
@@ -115,22 +116,28 @@ class Shard:
             loaded, work = self._check_and_reserve(call)
             if not self._workers.is_small(loaded, work, len(context.request_ids)):
                 return self._pool_on_threads(call, loaded, work)
-            reply = _reply_for_stored_rows(call, work)
-            blocks = self._workers.pool_now(loaded, work, context.deadline, reply and reply.data[0])
+            found = find_keys(loaded.locator, work)
+            reply = _reply_for_stored_rows(call, found)
+            blocks = self._workers.pool_now(
+                loaded, found.work, context.deadline, reply and reply.data[0]
+            )
         except Exception as error:
             self._failed(call, error)
             raise
-        return self._answer(call, work, reply or ReplyBody(b"", blocks))
+        return self._answer(call, found, reply or ReplyBody(found.response, blocks))
 
     async def _pool_on_threads(
         self, call: Incoming, loaded: LoadedVersion, work: list[CheckedJob]
     ) -> ReplyBody:
         try:
-            blocks = await self._workers.pool(loaded, work, call.context.deadline)
+            found = FoundKeys(work)
+            if any(item.job.bags.is_raw for item in work):
+                found = await self._workers.run(find_keys, loaded.locator, work)
+            blocks = await self._workers.pool(loaded, found.work, call.context.deadline)
         except BaseException as error:
             self._failed(call, error)
             raise
-        return self._answer(call, work, ReplyBody(b"", blocks))
+        return self._answer(call, found, ReplyBody(found.response, blocks))
 
     async def _rows(self, call: Incoming) -> ReplyBody:
         request = parse(copies_pb2.RowsRequest, call.request)
@@ -153,7 +160,9 @@ class Shard:
         self._metrics.validation.observe(time.monotonic() - call.context.started)
         return loaded, work
 
-    def _answer(self, call: Incoming, work: list[CheckedJob], reply: ReplyBody) -> ReplyBody:
+    def _answer(self, call: Incoming, found: FoundKeys, reply: ReplyBody) -> ReplyBody:
+        work = found.work
+        self._metrics.unknown_keys += found.not_found
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
         self.server.recorder.succeeded(call.context)
@@ -182,11 +191,12 @@ class Shard:
         return status
 
 
-def _reply_for_stored_rows(call: Incoming, work: list[CheckedJob]) -> ReplyBody | None:
+def _reply_for_stored_rows(call: Incoming, found: FoundKeys) -> ReplyBody | None:
     """The message to gather them into, if that saves copying them there."""
+    work = found.work
     # The size of a sparse block is not known yet.
     if any(item.job.bags.stored for item in work) and not any(i.job.bags.sparse for i in work):
         size = sum([item.result_bytes for item in work])
         if pays_in_place(call.call_id, size):
-            return reply_in_place(call.call_id, b"", size)
+            return reply_in_place(call.call_id, found.response, size)
     return None

@@ -12,7 +12,10 @@ from shardbag_shards.versions.locator import RowLocator
 
 
 class CheckedJob(NamedTuple):
-    """A job that is safe to pool, and what it will cost. Its ids are rows of their pieces."""
+    """A job that is safe to pool, and what it will cost.
+
+    Its ids are rows of their pieces or, if they are still raw, mixed keys.
+    """
 
     job: Job
     result_bytes: int
@@ -27,8 +30,8 @@ def check_bags(bags: Bags, locator: RowLocator) -> CheckedJob:
     if not size or len(lengths) != size * len(bags.pieces):
         raise InvalidRequest(f"{len(lengths)} lengths do not fit {len(bags.pieces)} pieces")
     offsets = np.empty(len(lengths) + 1, np.int32)
-    takes_rows = not (bags.is_raw or selection.id_maps)
-    # One pass accepts nearly every call. The rest are for ZCH tables, or are refused.
+    takes_rows = not (bags.is_raw or selection.id_maps or selection.keyed)
+    # One pass accepts nearly every call. The rest are for ZCH or keyed tables, or are refused.
     if not (takes_rows and native.check_bags(bags.ids, lengths, selection.row_counts, offsets)):
         if not native.check_bags(bags.ids, lengths, None, offsets):
             raise InvalidRequest(f"the lengths are negative, or do not sum to the {count} ids")

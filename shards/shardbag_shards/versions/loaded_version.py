@@ -3,25 +3,33 @@
 import hashlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from shardbag.base.errors import Error
+from shardbag.base.errors import Error, InvalidModel
+from shardbag.model.cost import expected_rows
 from shardbag.model.model import CONTENT_ID_BYTES, Model, split_content_ids
-from shardbag.model.schema import Sharding
+from shardbag.model.plan import Piece
+from shardbag.model.schema import Sharding, Table
 from shardbag.planner.plan_file import read_plan
 from shardbag.planner.planner import make_plan
 from shardbag.store.activations import VersionId
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
+from shardbag.store.packing import pack_fallback_rows
 from shardbag.store.rows import map_pieces
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE, SpareRows
+from shardbag_shards.versions.keyed_piece import KeyedPiece
 from shardbag_shards.versions.locator import RowLocator
 from shardbag_shards.versions.overlay import Overlay
+
+# Places are int32, and some must be left for updates.
+_MOST_KEYS_IN_PIECE = 2**31 - 2**27
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,6 @@ class LoadedVersion:
     model: Model
     pooler: Pooler
     locator: RowLocator
-    table_bytes: dict[str, int]
     load_seconds: float
     """The time taken to map and check the full version's rows."""
     copy: CopyOfRows
@@ -96,6 +103,14 @@ class LoadedVersion:
     @property
     def id(self) -> VersionId:
         return VersionId(self.model.version, self.model.version_uid)
+
+    @property
+    def table_rows(self) -> Counter[str]:
+        """How many rows of each table this slot has in this version."""
+        counts = Counter[str]()
+        for piece, rows in zip(self.pooler.pieces, self.locator.row_counts, strict=True):
+            counts[piece.table] += rows
+        return counts
 
     @cached_property
     def description_id(self) -> str:
@@ -116,12 +131,10 @@ def load(
     started = time.monotonic()
     mapped = map_pieces(directory, manifest, pieces)
     seconds = time.monotonic() - started
-    stored = []
-    table_bytes = dict.fromkeys((piece.table for piece in pieces), 0)
-    for piece, offset in zip(pieces, mapped.offsets, strict=True):
-        table = model.schema.by_name[piece.table]
-        stored.append(StoredPiece(table.name, offset, piece.rows, table.embedding_dim, table.dtype))
-        table_bytes[table.name] += piece.rows * table.row_bytes
+    tables = [model.schema.by_name[piece.table] for piece in pieces]
+    stored = list(map(_stored_piece, tables, mapped.offsets, mapped.row_counts))
+    needed = map(_rows_for_keys, tables, pieces, mapped.row_counts)
+    extra_rows = [sum(each) for each in itertools.zip_longest(needed, extra_rows, fillvalue=0)]
     pooler = open_pooler(
         mapped.buffer,
         stored,
@@ -132,10 +145,34 @@ def load(
     )
     layout = _digest(model.id, model.name, model.tables, model.plan.id)
     copy = CopyOfRows(Overlay(pooler), [manifest], layout, {manifest.uid: 0})
-    locator = RowLocator(copy.overlay, mapped.id_maps)
-    return LoadedVersion(
-        model, pooler, locator, table_bytes, seconds, copy, content_ids([manifest])
+    keyed = {}
+    for at, index in mapped.key_indexes.items():
+        settings = tables[at].keyed
+        assert settings
+        first_fallback = copy.overlay.set_aside(at, pack_fallback_rows(tables[at]))
+        keyed[at] = KeyedPiece(pieces[at], settings, index, first_fallback)
+    locator = RowLocator(copy.overlay, mapped.id_maps, keyed)
+    return LoadedVersion(model, pooler, locator, seconds, copy, content_ids([manifest]))
+
+
+def _stored_piece(table: Table, offset: int, rows: int) -> StoredPiece:
+    if table.keyed and rows > _MOST_KEYS_IN_PIECE:
+        raise InvalidModel(
+            f"a piece of table {table.name!r} has {rows:,} keys, and the most is "
+            f"{_MOST_KEYS_IN_PIECE:,}; use more shards, or import it with a larger expected_keys"
+        )
+    is_keyed = table.keyed is not None
+    return StoredPiece(
+        table.name, offset, rows, table.embedding_dim, table.dtype, is_keyed=is_keyed
     )
+
+
+def _rows_for_keys(table: Table, piece: Piece, rows: int) -> int:
+    """Spare rows for what unknown keys get, and for the keys that the owner still expects."""
+    if not table.keyed:
+        return 0
+    expected = expected_rows(table, piece) if table.keyed.is_size_stated else 0
+    return (len(table.keyed.default_rows) or 1) + max(expected - rows, 0)
 
 
 def content_ids(chain: Sequence[Manifest], earlier: bytes = b"") -> bytes:

@@ -22,7 +22,7 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
 from shardbag_shards.versions.background import in_background
-from shardbag_shards.versions.changes import changes_in, changes_that_undo, spare_rows_for
+from shardbag_shards.versions.changes import by_row, changes_in, changes_that_undo, spare_rows_for
 from shardbag_shards.versions.loaded_version import (
     Hardware,
     LoadedVersion,
@@ -120,7 +120,7 @@ class Loader:
 
         def work() -> LoadedVersion:
             model = self._plan(manifest)
-            self._check_memory(model, held)
+            self._check_memory(model, manifest, held)
             return load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
 
         try:
@@ -139,16 +139,17 @@ class Loader:
     ) -> Iterator[LoadedVersion]:
         """Take `start`'s copy of the rows to the chain's end, giving each version on the way."""
         copy, directory, pieces = start.copy, self._directory, self._pieces(start.model)
-        shared = _shared_links(copy.chain, chain)
+        shared, keyed = _shared_links(copy.chain, chain), start.locator.keyed
         if undone := copy.chain[shared:]:
-            restored = changes_that_undo(directory, undone, chain[1:shared], pieces, start.pooler)
-            copy.overlay.apply(restored)
+            kept = chain[1:shared]
+            restored = changes_that_undo(directory, undone, kept, pieces, start.pooler, keyed)
+            copy.overlay.apply(by_row(restored, keyed))
         copy.chain = chain[:shared]
         contents = content_ids(copy.chain)
         if shared == len(chain):
             yield _updated(start, chain[-1], contents)
         for update in chain[shared:]:
-            copy.overlay.apply(changes_in(directory, update, pieces))
+            copy.overlay.apply(by_row(changes_in(directory, update, pieces), keyed))
             copy.chain.append(update)
             contents = content_ids([update], contents)
             yield _updated(start, update, contents)
@@ -165,18 +166,22 @@ class Loader:
         self.model = self._planning.model(manifest, like=self.model)
         return self.model
 
-    def _check_memory(self, model: Model, held: _Versions) -> None:
-        limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model))
-        copies = {each.copy: each.model for each in held}.items()
-        used = sum(copy.overlay.nbytes + self._row_and_map_bytes(its)[1] for copy, its in copies)
+    def _check_memory(self, model: Model, manifest: Manifest, held: _Versions) -> None:
+        limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model, manifest))
+        used = sum(
+            copy.overlay.nbytes + self._row_and_map_bytes(its, copy.chain[0])[1]
+            for copy, its in {each.copy: each.model for each in held}.items()
+        )
         if limit is not None and used and used + needed > limit:
             raise DoesNotFit(
                 f"this shard holds {format_bytes(used)} and needs {format_bytes(needed)} more, "
                 f"but --memory is {format_bytes(limit)}"
             )
 
-    def _row_and_map_bytes(self, model: Model) -> tuple[int, int]:
-        pieces = [(piece.rows, model.schema.by_name[piece.table]) for piece in self._pieces(model)]
+    def _row_and_map_bytes(self, model: Model, full: Manifest) -> tuple[int, int]:
+        """A keyed piece is taken to have its even share of the full version's keys."""
+        tables = [(piece, model.schema.by_name[piece.table]) for piece in self._pieces(model)]
+        pieces = [(full.row_count(t.name) * piece.rows // t.span, t) for piece, t in tables]
         in_rows = sum(rows * table.row_bytes for rows, table in pieces)
         return in_rows, sum(rows * held_row_bytes(table) for rows, table in pieces) - in_rows
 

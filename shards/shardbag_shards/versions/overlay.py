@@ -3,6 +3,9 @@
 A changed row goes to a spare place after its piece, and a map gives each row's newest place. Each
 update starts a generation. A spare place records the generation that filled it and the place that
 it replaced, so a lookup in an earlier generation walks back to its own rows, and needs no lock.
+
+In a keyed table a row may be absent, and then its place is negative. An inserted row has a negative
+number, so it is absent in its own place. A deleted one takes a spare place, with the sign bit set.
 """
 
 import weakref
@@ -16,17 +19,21 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import Error
 from shardbag.base.jagged import Integers
-from shardbag_shards.kernels.interface import Job, Pooler
+from shardbag_shards.kernels.interface import Job, Pooler, StoredPiece
 from shardbag_shards.kernels.remap import reserve
 
 Indices = NDArray[np.int64]
 
+_DELETED = -(2**31)
+_PLACE_BITS = 2**31 - 1
+
 
 class RowChange(NamedTuple):
-    """Distinct rows of one piece, counted from its start, and their packed values."""
+    """Distinct rows of one piece, counted from its start: some with packed values, some deleted."""
 
     ids: Indices
     rows: NDArray[np.uint8]
+    deleted: Indices = np.empty(0, np.int64)
 
 
 class OutOfSpareRows(Error):
@@ -44,13 +51,19 @@ class Overlay:
         pieces = pooler.pieces
         self._generation = 0
         self._readers: list[tuple[int, weakref.ref[object]]] = []
-        self._retired: deque[tuple[int, int, Indices]] = deque()
+        self._retired: deque[tuple[int, int, Integers]] = deque()
         """(generation, piece, the spare places that it replaced), oldest first."""
 
         # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
         # memory until they are written, so the map holds a row's distance from its own place.
-        self._first_row = np.cumsum([0, *(piece.rows for piece in pieces)])
-        self._moved_by = _zeros(self._first_row[-1])
+        self._negative_rows = [_negative_rows(piece) for piece in pieces]
+        ends = np.cumsum(
+            [0, *np.add([piece.rows for piece in pieces], self._negative_rows)], dtype=int
+        )
+        self._first_row = ends[:-1] + np.array(self._negative_rows, np.int64)
+        self._moved_by = _zeros(ends[-1])
+        self.row_counts = [piece.rows for piece in pieces]
+        """How many rows each piece has in the newest generation."""
         first_spare = np.cumsum([0, *(len(piece.spare) for piece in pieces)])
         self._spare_shift = first_spare[:-1] - [piece.spare.start for piece in pieces]
         self._filled_in, self._replaced, stacks = _zeros(3 * first_spare[-1]).reshape(3, -1)
@@ -72,25 +85,45 @@ class Overlay:
             self._readers.append((self._generation, weakref.ref(reader)))
         return self._generation
 
+    def set_aside(self, piece: int, rows: NDArray[np.uint8]) -> int:
+        """Before any update: keep rows in neighbouring spare places for good. Gives the first."""
+        if len(places := self._free[piece].peek(len(rows))) < len(rows):
+            raise self._out_of_spare_rows(piece)
+        self.pooler.write(piece, places, rows)
+        self._free[piece].take(len(rows))
+        return int(places[0])
+
     def apply(self, changes: Mapping[int, RowChange]) -> None:
         """Change rows of some pieces: all of them, or on any error none."""
         self._reclaim()
-        places = {at: self._free[at].peek(len(change.ids)) for at, change in changes.items()}
+        touched = {at: np.concatenate([ids, deleted]) for at, (ids, _, deleted) in changes.items()}
+        places = {at: self._free[at].peek(len(ids)) for at, ids in touched.items()}
+        for at, ids in touched.items():
+            if len(places[at]) < len(ids) or -ids.min(initial=0) > self._negative_rows[at]:
+                raise self._out_of_spare_rows(at)
         for at, change in changes.items():
-            if len(places[at]) < len(change.ids):
-                table = self.pooler.pieces[at].table
-                raise OutOfSpareRows(f"table {table!r} has no spare rows left")
-        for at, change in changes.items():
-            self.pooler.write(at, places[at], change.rows)
+            if len(change.ids):
+                self.pooler.write(at, places[at][: len(change.ids)], change.rows)
 
         self._generation += 1  # Before the map changes: see `places_of`.
-        for at, (ids, _) in changes.items():
+        for at, ids in touched.items():
             self._free[at].take(len(ids))
             rows, spare = self._first_row[at] + ids, self._spare_shift[at] + places[at]
-            before = ids + self._moved_by[rows]
+            # A distance may not fit in int32. It wraps around, and so does the sum that undoes it.
+            own, after, written = (
+                ids.astype(np.int32),
+                places[at].astype(np.int32),
+                len(changes[at].ids),
+            )
+            before = own + self._moved_by[rows]
+            after[written:] |= _DELETED
             self._filled_in[spare], self._replaced[spare] = self._generation, before
-            self._moved_by[rows] = places[at] - ids
-            self._retired.append((self._generation, at, before[before != ids]))
+            self._moved_by[rows] = after - own
+            self._retired.append((self._generation, at, before[before != own] & _PLACE_BITS))
+            self.row_counts[at] += written - int(np.count_nonzero(before >= 0))
+
+    def _out_of_spare_rows(self, piece: int) -> OutOfSpareRows:
+        return OutOfSpareRows(f"table {self.pooler.pieces[piece].table!r} has no spare rows left")
 
     def places_of(self, job: Job, generation: int) -> NDArray[np.int32]:
         """Where the job's rows lie in this generation."""
@@ -109,7 +142,7 @@ class Overlay:
         places += bags.ids
         shifts = _pick(self._spare_shift, bags.pieces)[bounds.searchsorted(moved, "right") - 1]
         while len(moved):
-            spare = shifts + places[moved]
+            spare = shifts + (places[moved] & _PLACE_BITS)
             too_new = self._filled_in[spare] > generation
             moved, shifts = moved[too_new], shifts[too_new]
             places[moved] = earlier = self._replaced[spare[too_new]]
@@ -119,7 +152,8 @@ class Overlay:
 
     def filled_in(self, piece: int, spare_places: Integers) -> NDArray[np.int32]:
         """The generation that filled each of these places, which some reader must be keeping."""
-        generations: NDArray[np.int32] = self._filled_in[self._spare_shift[piece] + spare_places]
+        spare = self._spare_shift[piece] + (spare_places & _PLACE_BITS)
+        generations: NDArray[np.int32] = self._filled_in[spare]
         return generations
 
     def _reclaim(self) -> None:
@@ -150,9 +184,14 @@ class _FreePlaces:
         self.most_used += max(count - self._count, 0)
         self._count = max(self._count - count, 0)
 
-    def give_back(self, places: Indices) -> None:
+    def give_back(self, places: Integers) -> None:
         self._returned[self._count :][: len(places)] = places
         self._count += len(places)
+
+
+def _negative_rows(piece: StoredPiece) -> int:
+    """The row of unknown keys, and those for inserts. None may look like a deleted place."""
+    return min(1 + len(piece.spare), 2**31 - piece.spare.stop) if piece.is_keyed else 0
 
 
 def _zeros(count: int) -> NDArray[np.int32]:

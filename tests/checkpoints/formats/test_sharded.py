@@ -59,8 +59,10 @@ def test_a_sharded_model_keeps_its_position_weights(saved, tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["dcp", "per_rank"])
-def test_sharded_zch_is_refused(saved, tmp_path, form):
-    assert_refused(tmp_path, saved / form / "zch", "table 'user': .* sharded over 2 ranks")
+def test_sharded_zch_needs_its_input_hash_size(saved, tmp_path, form):
+    assert_refused(tmp_path, saved / form / "zch", "'user': .* 2 ranks.* pass --input-hash-size")
+    [user] = run_import(tmp_path, saved / form / "zch", input_hash_size=1000).tables
+    assert len(user.table.keyed.default_rows) == 2
 
 
 @pytest.mark.parametrize("layout", ["table_wise", "row_wise", "dtensor", "torchrec_dtensor"])

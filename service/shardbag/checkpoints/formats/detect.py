@@ -1,17 +1,25 @@
 """Tells a checkpoint's format by its content, and picks the reader."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.formats import folders
 from shardbag.checkpoints.formats.distributed import read_distributed
+from shardbag.checkpoints.formats.numpy_file import is_numpy, read_numpy
+from shardbag.checkpoints.formats.parquet_folder import (
+    check_is_plain_and_whole,
+    is_parquet,
+    parquet_files,
+)
 from shardbag.checkpoints.formats.parts import Index, PartFile, join_indexed, join_parts, read_index
 from shardbag.checkpoints.formats.per_rank import join_ranks
 from shardbag.checkpoints.formats.safetensors_file import is_safetensors, read_safetensors
 from shardbag.checkpoints.formats.torch_archive import is_from_torch
 from shardbag.checkpoints.formats.torch_file import read_torch
-from shardbag.checkpoints.tensors import Checkpoint
+from shardbag.checkpoints.tensors import Checkpoint, Tensor, source_name
 from shardbag.checkpoints.weight_forms import mark_computed_weights
 from shardbag.store.directory import MANIFEST, ModelDirectory
 
@@ -23,17 +31,58 @@ def is_checkpoint(path: Path) -> bool:
         return path.exists()
     if directory.versions() or directory.files.exists(MANIFEST):
         return False
-    return any(folders.checkpoint_files(path)) or any(folders.checkpoint_folders(path))
+    found = folders.checkpoint_files(path), folders.checkpoint_folders(path), parquet_files(path)
+    return any(map(any, found))
+
+
+def open_sources(paths: Sequence[Path], *, trust_pickle: bool = False) -> Checkpoint:
+    """Several as one. A checkpoint's names then start with its own, so that no two mix."""
+    if len(paths) == 1:
+        return open_checkpoint(paths[0], trust_pickle=trust_pickle)
+    joined, by_name = Checkpoint([], []), dict[str, Path]()
+    for path in paths:
+        tensors, notes = open_checkpoint(path, trust_pickle=trust_pickle)
+        name, has_arrays = source_name(path), any(tensor.origin for tensor in tensors)
+        if name in by_name and has_arrays:
+            raise InvalidModel(f"{by_name[name]} and {path} would both be named {name!r}")
+        name = f"{name}_{len(by_name) + 1}" if name in by_name else name
+        by_name[name] = path
+        joined.notes.extend(notes)
+        joined.tensors.extend(
+            t if t.origin else replace(t, name=f"{name}.{t.name}") for t in tensors
+        )
+    return joined
 
 
 def open_checkpoint(path: Path, *, trust_pickle: bool = False) -> Checkpoint:
     try:
+        if (arrays := _read_arrays(path)) is not None:
+            return Checkpoint(arrays, [])
         tensors, notes = (_read_folder if path.is_dir() else _read_file)(path, trust_pickle)
     except OSError as error:
         raise InvalidModel(
             f"cannot read the checkpoint {error.filename or path}: {error.strerror or error}"
         ) from error
     return Checkpoint(mark_computed_weights(tensors), notes)
+
+
+def _read_arrays(path: Path) -> list[Tensor] | None:
+    """None unless it is a NumPy file or a Parquet table."""
+    if path.is_file() and is_numpy(path):
+        return read_numpy(path)
+    if not path.is_dir():
+        files = [path] if is_parquet(path) else []
+    elif files := [] if folders.checkpoint_files(path) else parquet_files(path):
+        check_is_plain_and_whole(path)
+    if not files:
+        return None
+    try:
+        from shardbag.checkpoints.formats.parquet import read_parquet
+    except ImportError as error:
+        raise InvalidModel(
+            f"{path} needs the parquet extra (`pip install '.[parquet]'`): {error}"
+        ) from None
+    return read_parquet(path, files)
 
 
 def _read_folder(folder: Path, trust_pickle: bool) -> Checkpoint:
@@ -132,4 +181,7 @@ def _read_part(path: Path, trust_pickle: bool) -> PartFile:
         raise InvalidModel(f"{path} is empty")
     if start.startswith(b"version https://git-lfs"):
         raise InvalidModel(f"{path} is a Git LFS pointer; fetch the checkpoint with `git lfs pull`")
-    raise InvalidModel(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it")
+    raise InvalidModel(
+        f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it, "
+        "and it is not a NumPy or Parquet file"
+    )

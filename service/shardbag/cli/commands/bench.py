@@ -143,6 +143,7 @@ def bench_command(
     import uvloop
 
     from shardbag import AsyncClient
+    from shardbag.loadgen.keys import sample_keys
     from shardbag.loadgen.run import Pace, describe, run, summarize
     from shardbag.loadgen.trace import read_trace, replay
     from shardbag.loadgen.workload import features_of, synthesize
@@ -163,11 +164,13 @@ def bench_command(
             local_bytes=local_bytes,
             **connection.client_options(),
         ) as client:
-            features = features_of(Schema(tuple((await client.model()).tables)), factors)
+            model = await client.model()
             if recorded is None:
+                keys = await sample_keys(client._connected().routers, model)
+                features = features_of(model.schema, factors, keys)
                 requests = synthesize(features, batch_size, alpha, seed)
             else:
-                requests = replay(recorded, features, batch_size)
+                requests = replay(recorded, features_of(model.schema, factors), batch_size)
             return await run(client, requests, pace, progress)
 
     summary = summarize(uvloop.run(measure()), pace, batch_size)

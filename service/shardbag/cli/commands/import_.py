@@ -2,10 +2,10 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,10 +13,11 @@ from shardbag.cli.options.checkpoint import (
     CheckpointArgument,
     ConfigOption,
     DtypeOption,
+    InputHashSizeOption,
     PoolingOption,
     TrustOption,
+    UnknownOption,
 )
-from shardbag.model.schema import Dtype, Pooling
 
 
 def import_command(
@@ -25,6 +26,8 @@ def import_command(
     config: ConfigOption = None,
     pooling: PoolingOption = None,
     dtype: DtypeOption = None,
+    unknown: UnknownOption = None,
+    input_hash_size: InputHashSizeOption = None,
     requests: Annotated[
         Path | None,
         typer.Option(help="A sample of real requests, whose traffic is kept for the planner."),
@@ -32,18 +35,20 @@ def import_command(
     trust_pickle: TrustOption = False,
 ) -> None:
     """Add a checkpoint's tables to a model directory, as its next version."""
-    run_import(checkpoint, model_dir, config, pooling, dtype, requests, trust_pickle)
+    run_import(
+        checkpoint,
+        model_dir,
+        config=config,
+        pooling=pooling,
+        dtype=dtype,
+        unknown=unknown,
+        input_hash_size=input_hash_size,
+        requests=requests,
+        trust_pickle=trust_pickle,
+    )
 
 
-def run_import(
-    checkpoint: str | Path,
-    model_dir: str | Path,
-    config: Path | None,
-    pooling: Pooling | None,
-    dtype: Dtype | None,
-    requests: Path | None = None,
-    trust_pickle: bool = False,
-) -> None:
+def run_import(checkpoints: Sequence[str | Path], model_dir: str | Path, **options: Any) -> None:
     """Import with a progress bar on stderr, then print the report."""
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
@@ -57,14 +62,10 @@ def run_import(
     with _unwind_on_sigterm(), bar:
         task = bar.add_task("Importing", total=None)
         report = import_checkpoint(
-            checkpoint,
+            checkpoints,
             model_dir,
-            config=config,
-            pooling=pooling,
-            dtype=dtype,
-            requests=requests,
-            trust_pickle=trust_pickle,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
+            **options,
         )
     print_import(report, model_dir)
 

@@ -79,7 +79,15 @@ def serve_command(
         if needs_import := "://" not in model and is_checkpoint(Path(model)):
             scratch = cleanup.enter_context(scratch_directory())
             checkpoint, model = model, str(scratch / Path(model).resolve().stem)
-            run_import(checkpoint, model, config, pooling, dtype, requests, trust_pickle)
+            run_import(
+                [checkpoint],
+                model,
+                config=config,
+                pooling=pooling,
+                dtype=dtype,
+                requests=requests,
+                trust_pickle=trust_pickle,
+            )
         directory = ModelDirectory(model)
         wanted = directory.wanted().version
         if (config or pooling or dtype or requests) and not needs_import:

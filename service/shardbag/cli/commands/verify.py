@@ -42,14 +42,14 @@ def verify_command(
 ) -> None:
     """Compare a running service's answers with a checkpoint, and fail if they differ."""
     from shardbag.checkpoints.config import load_config
-    from shardbag.checkpoints.formats.detect import open_checkpoint
+    from shardbag.checkpoints.formats.detect import open_sources
     from shardbag.checkpoints.sample import read_sample
     from shardbag.client.sync_client import Client
     from shardbag.verify.compare import verify
 
     settings = None if config is None else load_config(config)
     sample = None if requests is None else read_sample(requests)
-    tensors, notes = open_checkpoint(checkpoint, trust_pickle=trust_pickle)
+    tensors, notes = open_sources(checkpoint, trust_pickle=trust_pickle)
     for note in notes:
         typer.echo(printable(f"Note: {note}."))
     with Client(address, timeout, direct=direct, **connection.client_options()) as client:
@@ -67,10 +67,11 @@ def verify_command(
     if not pooling and not (settings and all(entry.pooling for entry in settings.tables)):
         typer.echo("Not checked: pooling that neither --config nor --pooling states.")
     served = f"version {report.model.version} of {report.model.name!r}"
+    sources = ", ".join(map(str, checkpoint))
     if failed := sum(bool(table.fault) for table in report.tables):
         count = len(report.tables)
-        raise Error(f"{served} differs from {checkpoint} in {failed} of {count} tables")
-    typer.echo(f"The service's {served} matches {checkpoint}.")
+        raise Error(f"{served} differs from {sources} in {failed} of {count} tables")
+    typer.echo(f"The service's {served} matches {sources}.")
 
 
 def _print_report(report: "Report") -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from shardbag.cli.options.client import option
+from shardbag.model.keyed import UnknownPolicy
 from shardbag.model.schema import Dtype, Pooling
 
 ConfigOption = Annotated[
@@ -33,10 +34,28 @@ TrustOption = Annotated[
         "--trust-pickle", help="Load a pickled module, which runs whatever code the file names."
     ),
 ]
+UnknownOption = Annotated[
+    UnknownPolicy | None,
+    option(
+        "unknown",
+        "What a key gets that its table lacks, where the table does not say. Default: error.",
+        case_sensitive=False,
+    ),
+]
+InputHashSizeOption = Annotated[
+    int | None,
+    option(
+        "input-hash-size",
+        "For ZCH tables that were sharded: their modules' input_hash_size.",
+        min=0,
+        max=2**63 - 1,
+    ),
+]
 CheckpointArgument = Annotated[
-    Path,
+    list[Path],
     typer.Argument(
-        metavar="CHECKPOINT",
-        help="A torch.save or safetensors file, or the folder of a sharded checkpoint.",
+        metavar="CHECKPOINT...",
+        help="A torch.save, safetensors, NumPy or Parquet file, or the folder of a sharded "
+        "checkpoint or of a Parquet table. Several make one model.",
     ),
 ]

@@ -7,6 +7,7 @@ import typer
 
 from shardbag.base.sizes import format_bytes
 from shardbag.checkpoints.importer import ImportedTable, ImportReport, Loss
+from shardbag.checkpoints.keys import ZchKeys
 from shardbag.checkpoints.matching import unusable
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.cli.render.model import print_tables
@@ -17,7 +18,9 @@ from shardbag.store.directory import ModelDirectory
 def print_import(report: ImportReport, model_dir: str | Path) -> None:
     manifest = report.manifest
     errors = [_describe_loss(item.loss) for item in report.tables]
-    print_tables(manifest.schema, errors)
+    print_tables(
+        manifest.schema, {name: manifest.row_count(name) for name in manifest.data.keys}, errors
+    )
     for item in report.tables:
         for note in _notes(item):
             typer.echo(f"Note: table {item.table.name!r} {note}.")
@@ -47,7 +50,7 @@ def _notes(item: ImportedTable) -> Iterator[str]:
             "seems to be from an EmbeddingCollection, whose row per id is 'pooling: none'; "
             "here its rows are pooled"
         )
-    if table.id_policy.has_id_map:
+    if table.id_policy.has_id_map or isinstance(item.keys, ZchKeys):
         yield (
             "maps raw ids by ZCH. No checkpoint records an input_hash_func: "
             "if the model has one, callers must apply it to the ids that they send"

@@ -1,6 +1,6 @@
 """Prints a model directory's versions and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import typer
 
@@ -10,6 +10,7 @@ from shardbag.cli.render.text import in_columns, printable
 from shardbag.model.schema import Schema
 from shardbag.store.blocks import blocks_of, for_each
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.keyed.folding import key_counts
 from shardbag.store.manifest import ID_BYTES, Manifest
 
 _MAX_FAULTS = 5
@@ -47,7 +48,7 @@ def show_model(directory: ModelDirectory, check: bool) -> None:
         typer.echo(f"version {version}: {', '.join(notes)}")
     if shown:
         typer.echo(f"\nModel {shown.name!r} (id {shown.model_id}), version {shown.version}:")
-        print_tables(shown.schema)
+        print_tables(shown.schema, key_counts(directory, shown))
     if faults:
         more = [f"and {len(faults) - _MAX_FAULTS} more"] if len(faults) > _MAX_FAULTS else []
         raise InvalidModel("; ".join(faults[:_MAX_FAULTS] + more))
@@ -59,6 +60,8 @@ def _notes(manifest: Manifest) -> list[str]:
         rows = sum(extent.size for extent in manifest.data.row_ids.values()) // ID_BYTES
         noun = "row" if rows == 1 else "rows"
         notes.append(f"updates {rows:,} {noun} of version {manifest.parent_version}")
+        if keys := sum(extent.size for extent in manifest.data.deleted_keys.values()) // ID_BYTES:
+            notes.append(f"deletes {keys:,} {'key' if keys == 1 else 'keys'}")
     if manifest.is_behind:
         notes.append("a step of a compaction")
     return notes
@@ -74,7 +77,8 @@ def _check_blocks(directory: ModelDirectory, manifest: Manifest) -> None:
     for_each(blocks, lambda block: block.check(files.read(name, block), files.describe(name)))
 
 
-def print_tables(schema: Schema, errors: Sequence[str] = ()) -> None:
+def print_tables(schema: Schema, keys: Mapping[str, int], errors: Sequence[str] = ()) -> None:
+    """`keys` says how many each keyed table has."""
     if not schema.tables:
         typer.echo("No tables.")
         return
@@ -82,10 +86,10 @@ def print_tables(schema: Schema, errors: Sequence[str] = ()) -> None:
     lines += [
         [
             printable(table.name),
-            f"{table.num_embeddings:,}",
+            f"{keys.get(table.name, table.num_embeddings):,}",
             str(table.embedding_dim),
             table.dtype,
-            format_bytes(table.nbytes),
+            format_bytes(keys.get(table.name, table.num_embeddings) * table.row_bytes),
             f"weighted {table.pooling}" if table.is_weighted else table.pooling,
             ", ".join(map(printable, table.feature_names)),
         ]
@@ -95,3 +99,11 @@ def print_tables(schema: Schema, errors: Sequence[str] = ()) -> None:
         for line, error in zip(lines, ["error", *errors], strict=True):
             line.insert(5, error)
     typer.echo("\n".join(in_columns(lines)))
+    for table in schema.tables:
+        if keyed := table.keyed:
+            ranks = len(keyed.default_rows)
+            unknown = f"the last row of each of {ranks} ZCH ranks" if ranks > 1 else keyed.unknown
+            typer.echo(
+                f"Table {table.name!r} is keyed: {keyed.key_type} keys, planned for "
+                f"{table.num_embeddings:,}; unknown: {unknown}."
+            )

@@ -36,7 +36,7 @@ def print_plan(schema: Schema, plan: Plan) -> None:
             format_bytes(shard["bytes"]),
             f"{shard['lookup_share']:.1%}",
             f"{shard['work_share']:.1%}",
-            Text(_listed(own) or ("replicas only" if everywhere else "none")),
+            Text(_listed(schema, own) or ("replicas only" if everywhere else "none")),
         )
 
     console = Console()
@@ -47,16 +47,20 @@ def print_plan(schema: Schema, plan: Plan) -> None:
     if everywhere:
         size = format_bytes(sum(held_bytes(table) for table in everywhere.values()))
         replicas = [p for p in report["shards"][0]["pieces"] if p["table"] in everywhere]
-        console.print(Text(f"Replicated on every shard ({size}): {_listed(replicas)}"))
+        console.print(Text(f"Replicated on every shard ({size}): {_listed(schema, replicas)}"))
+    if keyed := [table for table in schema.tables if table.keyed]:
+        sizes = ", ".join(f"{printable(t.name)} {t.num_embeddings:,}" for t in keyed[:PIECES_SHOWN])
+        console.print(Text(f"Keys planned for, which updates do not change: {sizes}"))
 
 
-def _listed(pieces: list[dict[str, Any]]) -> str:
-    """The largest first, a cut table with its rows: `user, item[0:500]`."""
+def _listed(schema: Schema, pieces: list[dict[str, Any]]) -> str:
+    """The largest first, a cut table with its rows: `user, item[0:500], sku[50% of keys]`."""
     labels = []
     for piece in sorted(pieces, key=lambda piece: -piece["bytes"])[:PIECES_SHOWN]:
         name = printable(piece["table"])
-        is_cut = piece["sharding"] == "row_wise"
-        labels.append(f"{name}[{piece['start']}:{piece['stop']}]" if is_cut else name)
+        start, stop, table = piece["start"], piece["stop"], schema.by_name[piece["table"]]
+        part = f"{(stop - start) / table.span:.0%} of keys" if table.keyed else f"{start}:{stop}"
+        labels.append(f"{name}[{part}]" if piece["sharding"] == "row_wise" else name)
     if len(pieces) > PIECES_SHOWN:
         labels.append(f"and {len(pieces) - PIECES_SHOWN} more")
     return ", ".join(labels)

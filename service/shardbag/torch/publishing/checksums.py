@@ -53,7 +53,7 @@ def differing_rows(
         for name in names
     }
     for manifest in chain[1:]:
-        for name, (ids, packed) in read_update(directory, manifest).items():
+        for name, (ids, packed, _) in read_update(directory, manifest).items():
             if name in stored:
                 stored[name][ids] = _of_packed(packed)
 

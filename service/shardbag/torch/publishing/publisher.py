@@ -12,10 +12,10 @@ from torch import nn
 
 from shardbag.base.errors import Error, InvalidModel
 from shardbag.model.schema import Table
+from shardbag.store.arrays.update import publish_update
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges
-from shardbag.store.updates import publish_update
 from shardbag.torch.checking import check_table, position_weights
 from shardbag.torch.collection import Collection, label
 from shardbag.torch.finding import find_collections, match_names, name_tables

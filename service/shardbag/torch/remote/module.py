@@ -122,12 +122,13 @@ class Remote(nn.Module):
         output_of = {(out.table.name, out.feature): out.name for out in model.schema.outputs}
         for own, name in zip(self.tables, names, strict=True):
             served = check_table(
-                own, name, model.schema, where, is_plain=self.is_plain, may_have_grown=True
+                own, name, model.schema, where, is_plain=self.is_plain, only_reads=True
             )
-            policy = served.id_policy
-            if self._needs_every_id and (policy.drops_ids or policy.mapped_by == "shard"):
+            if self._needs_every_id and (served.drops_ids or own.id_policy.has_id_map):
+                setting = f"ids: {own.ids if served.keyed else served.ids}"
+                setting = "unknown: skip" if served.keyed and served.drops_ids else setting
                 raise InvalidModel(
-                    f"table {name!r} has ids: {served.ids} in {where}, so its module cannot "
+                    f"table {name!r} has {setting} in {where}, so its module cannot "
                     "pair each id with a row, as nn.Embedding and need_indices do"
                 )
             tables.append(served)

@@ -124,7 +124,7 @@ def _tie_sizes(module: Remote, inputs: tuple[Any, ...], result: Any) -> None:
         return
     if isinstance(result, dict):
         own = [key for table in module.tables for key in table.feature_names]
-        drops_ids = any(table.id_policy.drops_ids for table in module.bound.tables)
+        drops_ids = any(table.drops_ids for table in module.bound.tables)
         for key, jagged in zip(own, result.values(), strict=True):
             _tie(jagged.lengths().shape, origin.parts[key]["lengths"].shape)
             if not drops_ids:
