@@ -28,7 +28,7 @@ from shardbag.store.rows import map_pieces
 DIM = 128
 IMPORT = (
     "import sys; from shardbag.cli.commands.import_ import run_import; "
-    "run_import(sys.argv[1], sys.argv[2], None, 'sum', sys.argv[3])"
+    "run_import(sys.argv[1:2], sys.argv[2], pooling='sum', dtype=sys.argv[3])"
 )
 FORMS = {
     "model.pt": torch.save,

@@ -80,18 +80,24 @@ class Server:
         return BenchmarkError(f"{self.process.args!r} did not become ready. It printed:\n{output}")
 
 
-@contextlib.contextmanager
 def launch(
     module: str,
     *arguments: object,
     python: str | Path = sys.executable,
     environment: Mapping[str, str] = {},
-) -> Iterator[Server]:
+) -> contextlib.AbstractContextManager[Server]:
     """Run `python -m module` on free ports. It starts in the background, so several can at once."""
     port = free_port()
     http_port = free_port() if module == "shardbag" else None
     command = [str(python), "-m", module, *map(str, arguments), "--port", str(port)]
     command += ["--http-port", str(http_port)] if http_port else []
+    return run_server(command, port, http_port, environment)
+
+
+@contextlib.contextmanager
+def run_server(
+    command: list[str], port: int, http_port: int | None = None, environment: Mapping[str, str] = {}
+) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             command, cwd=ROOT, stdout=log, stderr=log, env={**os.environ, **environment}

@@ -25,10 +25,10 @@ RUN /pip/bin/pip --python /opt/shardbag install /source
 FROM build AS build-cpu
 # PyPI's torch is the CUDA build, which is several GB larger.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN /pip/bin/pip --python /opt/shardbag install --extra-index-url "$TORCH_INDEX" '/source[cpu,s3]'
+RUN /pip/bin/pip --python /opt/shardbag install --extra-index-url "$TORCH_INDEX" '/source[cpu,parquet,s3]'
 
 FROM build AS build-cuda
-RUN /pip/bin/pip --python /opt/shardbag install '/source[cuda,s3]'
+RUN /pip/bin/pip --python /opt/shardbag install '/source[cuda,parquet,s3]'
 
 
 FROM python AS runtime

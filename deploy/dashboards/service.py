@@ -56,10 +56,12 @@ def _features() -> list[Panel]:
         rate(f"shardbag_feature_{name}_total", "feature") for name in ("ids", "bags", "empty_bags")
     )
     skipped = rate("shardbag_feature_skipped_ids_total", "feature, table")
+    unknown = rate("shardbag_feature_unknown_keys_total", "feature, table")
+    dropped = {"{{feature}} in {{table}}, skipped": skipped, "{{feature}} in {{table}}": unknown}
     return [
         graph("Ids in a bag", "short", {"{{feature}}": f"{ids} / {bags}"}),
         graph("Empty bags", "percentunit", {"{{feature}}": f"{empty} / {bags}"}),
-        graph("Skipped ids", "cps", {"{{feature}} in {{table}}": skipped}),
+        graph("Unknown keys and skipped ids", "cps", dropped),
     ]
 
 

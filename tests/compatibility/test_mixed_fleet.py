@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import shardbag
 from tests.compatibility import user
 from tests.compatibility.reference import EVERY_KIND, Reference, table
 from tests.compatibility.release import COMMIT, Today, is_in_history, unpacked_release
@@ -302,3 +303,44 @@ def test_a_jagged_batch_has_the_attributes_that_it_had(release, sizes):
     arguments = {"keys": ["a", "b"], "values": [5, 6, 7], **sizes}
     released = release.call(user.jagged_batch, arguments)
     np.testing.assert_equal(user.jagged_batch(arguments), released)
+
+
+def test_the_release_refuses_a_keyed_version_and_serves_the_one_before(release, tmp_path):
+    rows = np.ones((3, 4))
+    shardbag.publish(tmp_path, {"item": rows}, pooling="sum")
+    shardbag.publish(tmp_path, {"item": ([0, 1, 2], 2 * rows)}, pooling="sum")
+    for work in [(user.publish_update, tmp_path, {}), (user.run, "compact", tmp_path)]:
+        with pytest.raises(AssertionError, match="requires 'keyed'"):
+            release.call(*work)
+    request = {"features": {"item": [[1]]}}
+    with ExitStack() as cleanup:
+        old_shard = cleanup.enter_context(
+            release.start("shard", tmp_path, "--index=0", "--shards=1")
+        )
+        new_shard = cleanup.enter_context(
+            Today().start("shard", tmp_path, "--index=0", "--shards=1")
+        )
+        old_router = cleanup.enter_context(release.start("router", f"--shard={new_shard.address}"))
+        routers = [
+            cleanup.enter_context(Today().start("router", f"--shard={each.address}"))
+            for each in (old_shard, new_shard)
+        ]
+        cleanup.callback(release.call, user.close_clients)
+        before, keyed = (
+            release.call(user.lookup, r.wait_ready().address, False, request) for r in routers
+        )
+        assert (before["version"], before["pooled"]["item"][0, 0]) == (1, 1)
+        assert (keyed["version"], keyed["pooled"]["item"][0, 0]) == (2, 2)
+        assert "requires 'keyed'" in old_shard.log()
+        assert "keyed" in release.call(user.lookup, routers[1].address, True, request)["message"]
+        wait_until(
+            lambda: "requires keyed" in old_router.wait_ready("/healthz").log(), "it says why"
+        )
+        assert old_router.request("/v1/lookup", request)[0] == 503
+
+
+def test_a_released_router_is_not_trusted_with_strings(fleet):
+    name = next(table["name"] for table in TABLES if table.get("ids") == "modulo")
+    for side, message in [("released", "too old for them"), ("today", "takes integers")]:
+        address = fleet.routers[side, side, side].address
+        assert message in user.lookup(address, False, {"features": {name: [["7"]]}})["message"]

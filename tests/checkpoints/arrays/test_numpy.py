@@ -72,7 +72,10 @@ def test_nothing_is_unpickled(tmp_path):
     ("arrays", "message"),
     [
         ({"ids": [1, 2, 1], "rows": ROWS}, r"key 1 \(row 0 of \S+item.npz\) is repeated in row 2"),
-        ({"ids": IDS, "rows": np.where(ROWS == 1, np.inf, ROWS)}, r"key -4 .*item.npz\), column 0 is inf"),
+        (
+            {"ids": IDS, "rows": np.where(ROWS == 1, np.inf, ROWS)},
+            r"key -4 .*item.npz\), column 0 is inf",
+        ),
         ({"ids": IDS[:2], "rows": ROWS}, "its keys must be 3 integers or strings"),
         ({"ids": IDS, "user": ROWS, "item": ROWS}, "does not show which of its arrays"),
         ({"ids": IDS, "counts": IDS, "rows": ROWS}, r"'counts' \(int64\[3\]\)"),
