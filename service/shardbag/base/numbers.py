@@ -50,9 +50,13 @@ def as_strings(given: Any) -> Sequence[str] | None:
     """A flat list or array as a list, if it starts with a string, or is of strings and empty."""
     if isinstance(given, list | tuple):
         return given if given and isinstance(given[0], str) else None
-    if getattr(given, "ndim", 0) != 1 or getattr(given.dtype, "kind", "i") not in "UTO":
+    if not hasattr(given, "ndim"):
+        return _strings_of_column(given) if hasattr(given, "__array__") else None
+    if given.ndim != 1 or (kind := getattr(given.dtype, "kind", "i")) not in "UTOS":
         return None
     items: list[Any] = given.tolist()
+    if kind == "S":
+        return list(map(_decoded, items))
     return items if not items or isinstance(items[0], str) else None
 
 
@@ -92,6 +96,22 @@ def as_array(given: Any, what: str) -> NDArray[Any]:
         return np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{what} cannot be read as an array: {error}") from None
+
+
+def _strings_of_column(column: Any) -> Sequence[str] | None:
+    """A dataframe's column shows its type only once NumPy has converted some of it."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        if np.asarray(column[:1]).dtype.kind in "UTO":
+            # As objects, since NumPy's own strings lose the NULs at their ends.
+            return as_strings(np.asarray(column, object))
+    return None
+
+
+def _decoded(item: Any) -> str:
+    try:
+        return str(item, "utf-8")
+    except (UnicodeDecodeError, TypeError):
+        raise InvalidRequest(f"{item!r:.80} is not UTF-8 text") from None
 
 
 def _as_vector(given: Any, what: str) -> NDArray[Any]:

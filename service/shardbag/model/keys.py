@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import Integers
+from shardbag.base.numbers import as_strings
 
 MixedKeys = NDArray[np.uint64]
 
@@ -25,6 +26,7 @@ def hash_strings(strings: Sequence[str]) -> NDArray[np.int64]:
     """The keys of these strings, for tensors: XXH3-64, seed 0, of their UTF-8 bytes."""
     if isinstance(strings, str):
         raise InvalidRequest(f"give a list of strings, not the string {strings!r:.80}")
+    strings = as_strings(strings) or strings
     try:
         hashes = map(xxh3_64_intdigest, map(str.encode, strings))
         return np.fromiter(hashes, np.uint64, len(strings)).view(np.int64)

@@ -41,9 +41,10 @@ def publish(
 ) -> int:
     """Add a full version with these tables, and return its number.
 
-    A table is `[n, dim]` rows, or for a keyed table a pair of `[n]` keys and their rows, as NumPy
-    arrays, torch tensors or lists. Each option means what it does in a config, and is one value
-    for all the tables that it applies to, or a dict by table. Only `pooling` is required.
+    A table is `[n, dim]` rows, or for a keyed table a tuple of `[n]` keys and their rows, as NumPy
+    arrays, torch tensors, lists or a dataframe's columns. Each option means what it does in a
+    config, and is one value for all the tables that it applies to, or a dict by table. Only
+    `pooling` is required.
     The version is durable on return, or refused whole.
     """
     if not isinstance(tables, Mapping):
@@ -91,20 +92,28 @@ def publish(
 
 
 def _is_pair(given: Any) -> bool:
-    """A list of two rows is a plain table."""
+    """A tuple of two always is. A list of two may also be a plain table's two rows."""
     if not isinstance(given, tuple | list) or len(given) != 2:
         return False
+    if isinstance(given, tuple):
+        return True
     if isinstance(rows := given[1], tuple | list):
         return not rows or isinstance(rows[0], tuple | list) or getattr(rows[0], "ndim", 0) > 0
-    return getattr(rows, "ndim", 0) > 1
+    return len(getattr(rows, "shape", ())) > 1
 
 
 def _matrix(name: str, given: Any) -> Any:
-    """A tensor stays as it is, and is copied from its device a chunk at a time."""
-    rows = given if hasattr(given, "detach") else given_rows(name, given)
+    """A dense tensor stays as it is, and is copied from its device a chunk at a time."""
+    is_dense = str(getattr(given, "layout", "")) == "torch.strided" and not given.is_nested
+    rows = given if is_dense else given_rows(name, given)
     if rows.ndim != 2:
+        advice = (
+            "for a keyed table that starts empty, give rows of shape (0, dim)"
+            if 0 in rows.shape
+            else "reshape them to (n, dim), as with reshape(-1, 1) if each row is one value"
+        )
         raise InvalidModel(
             f"the rows of table {name!r} have shape {list(rows.shape)}, but need two dimensions; "
-            "for a keyed table that starts empty, give rows of shape (0, dim)"
+            + advice
         )
     return rows
