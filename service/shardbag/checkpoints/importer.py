@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.checkpoints.config import load_config
-from shardbag.checkpoints.formats.detect import open_sources
+from shardbag.checkpoints.formats.detect import open_sources, refuse_source_as_model
 from shardbag.checkpoints.keys import ColumnKeys, SourceKeys, naming_rows
 from shardbag.checkpoints.matching import array_sources, default_config, possible_tables, table_name
 from shardbag.checkpoints.sample import read_sample
@@ -96,6 +96,9 @@ def import_checkpoint(
     sample = None if requests is None else read_sample(requests)
     paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
     tensors, notes = open_sources(list(map(Path, paths)), trust_pickle=trust_pickle)
+    # Release 0.1.0 imports one checkpoint into any folder, so that has to keep working.
+    if len(paths) > 1 or any(tensor.origin for tensor in tensors):
+        refuse_source_as_model(Path(model_dir))
     defaults = Defaults(pooling, dtype, unknown, input_hash_size)
     sources = find_sources(settings or default_config(tensors), tensors, defaults)
     if unknown and not any(isinstance(source.keys, ColumnKeys) for source in sources):

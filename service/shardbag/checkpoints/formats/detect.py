@@ -35,6 +35,23 @@ def is_checkpoint(path: Path) -> bool:
     return any(map(any, found))
 
 
+def refuse_source_as_model(path: Path) -> None:
+    """If the model directory is left off a list of sources, the last of them takes its place."""
+    # Whatever keeps it from being read is reported when the model is written.
+    with suppress(OSError):
+        if path.is_dir():
+            if ModelDirectory(path).versions() or (path / MANIFEST).exists():
+                return
+            found = [*path.glob("*.np[yz]"), *folders.checkpoint_files(path), *parquet_files(path)]
+        else:
+            found = [path] if path.is_file() else []
+        if found:
+            raise InvalidModel(
+                f"{path} is a source to import, and not a model directory "
+                f"({folders.listing(found[:1])}); name the model directory last, after the sources"
+            )
+
+
 def open_sources(paths: Sequence[Path], *, trust_pickle: bool = False) -> Checkpoint:
     """Several as one. A checkpoint's names then start with its own, so that no two mix."""
     if len(paths) == 1:
