@@ -5,10 +5,7 @@ from collections.abc import Sequence
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import TableConfig
-from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, Origin, Tensor
-
-# What pandas calls an index that has no name. After a filter or a sort, that is old row numbers.
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, PARTITION, Origin, Tensor
 
 
 def holds_keys(tensor: Tensor) -> bool:
@@ -26,12 +23,17 @@ class Columns:
     def __init__(self, origin: Origin, tensors: Sequence[Tensor]) -> None:
         self.origin, self.all = origin, [tensor for tensor in tensors if tensor.origin is origin]
         self.rows = [t for t in self.all if len(t.shape) == 2 and t.dtype in FLOAT_LAYOUTS]
-        keys = list(filter(holds_keys, self.all))
-        self.keys = [t for t in keys if not _UNNAMED_INDEX.fullmatch(column_name(t))] or keys
+        self.keys = list(filter(holds_keys, self.all))
+        self._candidates = list(filter(self._may_be_keys, self.all))
+
+    @property
+    def has_clear_keys(self) -> bool:
+        """Float ids or UUIDs cannot be keys, but a count beside them must not take their place."""
+        return len(self.keys) == 1 and self._candidates == self.keys
 
     def entries(self) -> list[TableConfig]:
         """Its tables, if no config says otherwise."""
-        if len(self.rows) > 1 and not self.keys and not self.origin.is_parquet:
+        if len(self.rows) > 1 and not self._candidates and not self.origin.is_parquet:
             return [TableConfig(name=column_name(rows), tensor=rows.name) for rows in self.rows]
         keys = self.keys_of(rows := self.only_rows())
         named = keys.name if keys else None
@@ -44,24 +46,48 @@ class Columns:
 
     def keys_of(self, rows: Tensor) -> Tensor | None:
         """None for a plain table. Parquet has none, as the order of its rows means nothing."""
-        if not self.keys and not self.origin.is_parquet:
+        if not self._candidates and not self.origin.is_parquet:
             return None
         # An archive may have several tables, and the keys of only one of them.
-        if len(self.keys) != 1 or (self.rows != [rows] and not self.origin.is_parquet):
+        if not self.has_clear_keys or (self.rows != [rows] and not self.origin.is_parquet):
             raise self._unclear()
         return self.keys[0]
+
+    def _may_be_keys(self, tensor: Tensor) -> bool:
+        """Whether its writer may have meant it as the keys, usable or not."""
+        if tensor not in self.rows:
+            # One object may be a whole vocabulary.
+            return tensor.dtype != PARTITION and (bool(tensor.shape) or tensor.dtype == "object")
+        beside = [rows.shape[0] for rows in self.rows if rows.shape[1] > 1]
+        return not self.origin.is_parquet and tensor.shape[1] == 1 and tensor.shape[0] in beside
 
     def _unclear(self) -> InvalidModel:
         noun = "columns" if self.origin.is_parquet else "arrays"
         listed = ", ".join(map(_describe, self.all[:40])) or "none"
-        keys, rows = (
-            repr(column_name(found[0])) if found else "..." for found in (self.keys, self.rows)
-        )
         return InvalidModel(
             f"{self.origin.path} does not show which of its {noun} has the keys, as integers or "
-            f"strings, and which the rows, as floats. Its {noun} are {listed}. Choose them in a "
-            f"config: tables: [{{name: {self.origin.name!r}, keys: {keys}, tensor: {rows}}}]"
+            f"strings, and which the rows, as floats. Its {noun} are {listed}. {self._advice()}"
         )
+
+    def _advice(self) -> str:
+        if [tensor.name for tensor in self.all] == [self.origin.name]:
+            return (
+                "Each .npy file is a table of its own, so save keys and their rows in one .npz: "
+                "np.savez('item.npz', ids=ids, rows=rows)"
+            )
+        keys = repr(column_name(self.keys[0])) if self.has_clear_keys else "..."
+        rows = repr(column_name(self.rows[0])) if len(self.rows) == 1 else "..."
+        advice = (
+            "Choose them in a config: "
+            f"tables: [{{name: {self.origin.name!r}, keys: {keys}, tensor: {rows}}}]"
+        )
+        if not all(holds_keys(each) or each.problem for each in self._candidates):
+            advice += (
+                ". Keys of another type or shape must be saved again, as flat integers or strings"
+            )
+        if not self.origin.is_parquet:
+            advice += ". For a plain table, write 'ids: exact' in place of 'keys'"
+        return advice
 
 
 def columns_of(tensors: Sequence[Tensor]) -> list[Columns]:

@@ -76,7 +76,9 @@ def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor], keys: str | Non
         text += f"    num_embeddings: {tensor.shape[0]}\n"
     else:
         text += f"    ids: keyed\n    keys: {keys}\n    unknown:  # error, zeros, skip or default\n"
-    if not is_quantized(tensor):
+    if not any(tensor.shape):
+        text += "    embedding_dim:  # required: there is no row to show it\n"
+    elif not is_quantized(tensor):
         text += f"    embedding_dim: {tensor.shape[1]}\n"
     elif len(layouts := recorded_layouts(tensor, {t.name: t for t in tensors})) == 1:
         text += f"    embedding_dim: {layouts[0].dim}\n    checkpoint_dtype: {layouts[0].dtype}\n"
@@ -100,7 +102,7 @@ def _array_entries(columns: Columns) -> list[str]:
         name = columns.origin.name if len(columns.rows) == 1 else column_name(rows)
         keys = None
         if choices or columns.origin.is_parquet:
-            is_clear = len(choices) == len(columns.rows) == 1
+            is_clear = columns.has_clear_keys and len(columns.rows) == 1
             keys = choices[0] if is_clear else f" # one of: {', '.join(choices)}"
         entries.append(_entry(name, rows, [], keys))
     return entries

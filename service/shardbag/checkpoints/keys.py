@@ -35,7 +35,7 @@ class ColumnKeys:
     """SourceKeys from a vector with an integer or a string for each row."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.count = tensor, tensor.shape[0]
+        self._tensor, self.name, self.count = tensor, tensor.name, tensor.shape[0]
         self.key_type: KeyType = "string" if tensor.dtype == "string" else "int64"
 
     def open(self) -> KeyReader:

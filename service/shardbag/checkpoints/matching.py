@@ -126,6 +126,11 @@ def find_tensor(entry: TableConfig, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def check_shape(entry: TableConfig, tensor: Tensor) -> None:
+    if tensor.origin and not any(tensor.shape) and not entry.embedding_dim:
+        raise InvalidModel(
+            f"table {entry.name!r}: {tensor.origin.path} has no rows; "
+            "to start an empty table, set 'embedding_dim' in a config"
+        )
     for key, size in zip(("num_embeddings", "embedding_dim"), tensor.shape, strict=True):
         if (stated := getattr(entry, key)) not in (None, size) and any(tensor.shape):
             raise InvalidModel(
@@ -142,6 +147,10 @@ def unusable(tensor: Tensor) -> str | None:
     """Why this tensor cannot be a table's source, if it cannot."""
     if tensor.problem:
         return tensor.problem
+    if tensor.origin and tensor.origin.is_parquet and len(tensor.shape) != 2:
+        return f"is {tensor.dtype}; a table's rows must be lists of floats"
+    if tensor.origin and len(tensor.shape) != 2:
+        return f"has shape {list(tensor.shape)}; a table has two dimensions"
     if tensor.shape == (0,):
         return (
             "has shape [0]: it was not gathered before saving, as under DeepSpeed's ZeRO-3 or "

@@ -19,6 +19,8 @@ from shardbag.model.schema import Dtype
 # The dtypes that a table may have, by torch's names, and how NumPy reads their bytes.
 FLOAT_LAYOUTS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
 LAYOUTS = FLOAT_LAYOUTS | {"uint8": "u1", "uint4x2": "u1", "int32": "<i4", "int64": "<i8"}
+# The dtype of a Parquet partition column whose values repeat too much to be keys, as a day's do.
+PARTITION = "partition"
 _MAX_READ_BYTES = 16 * 2**20
 _SUFFIXES = re.compile(
     r"(\.(np[yz]|parquet|parq|pq|snappy|gz|gzip|zstd?|lz4|brotli|pth?|safetensors))+\Z", re.I

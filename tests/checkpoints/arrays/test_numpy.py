@@ -58,6 +58,24 @@ def test_an_archive_without_keys_has_a_table_for_each_matrix(tmp_path):
     ]
 
 
+def test_a_config_makes_a_plain_table_beside_other_arrays(tmp_path):
+    np.savez(tmp_path / "item.npz", rows=ROWS, norms=IDS / 1)
+    run_import(tmp_path, tmp_path / "item.npz", {"name": "item", "ids": "exact"})
+    np.testing.assert_array_equal(stored_rows(tmp_path / "ctr")["item"], ROWS)
+
+
+@pytest.mark.parametrize("name", ["day=1/part-0.parquet", "a.npy", "a.npz", "model.pt"])
+def test_a_source_is_not_taken_for_the_model_directory(tmp_path, name):
+    np.save(tmp_path / "item.npy", ROWS)
+    (held := tmp_path / "ctr" / name).parent.mkdir(parents=True)
+    held.touch()
+    with pytest.raises(InvalidModel, match="ctr is a source to import, and not a model directory"):
+        run_import(tmp_path, tmp_path / "item.npy")
+    # The release imports a checkpoint there, and from then on the folder is a model.
+    assert run_import(tmp_path, bags({"user": (9, 4)}).state_dict()).manifest.version == 1
+    assert run_import(tmp_path, tmp_path / "item.npy").manifest.version == 2
+
+
 def test_nothing_is_unpickled(tmp_path):
     objects = np.array([Touches(tmp_path / "touched")] * 3)
     np.save(tmp_path / "rows.npy", objects[:, None])
@@ -79,6 +97,11 @@ def test_nothing_is_unpickled(tmp_path):
         ({"ids": IDS[:2], "rows": ROWS}, "its keys must be 3 integers or strings"),
         ({"ids": IDS, "user": ROWS, "item": ROWS}, "does not show which of its arrays"),
         ({"ids": IDS, "counts": IDS, "rows": ROWS}, r"'counts' \(int64\[3\]\)"),
+        ({"ids": IDS[:, None], "rows": ROWS}, r"'ids' \(int64\[3, 1\]\).* flat integers"),
+        ({"ids": IDS[:, None] / 1, "rows": ROWS}, r"'ids' \(float64\[3, 1\]\)"),
+        ({"ids": IDS / 1, "counts": IDS, "rows": ROWS}, r"'ids' \(float64\[3\]\)"),
+        ({"ids": IDS / 1, "user": ROWS, "item": ROWS}, "write 'ids: exact'"),
+        ({"ids": {"a": 0, "b": 1, "c": 2}, "rows": ROWS}, "holds Python objects"),
         ({"rows": ROWS.astype(int)}, r"'rows' \(int64\[3, 4\]\)"),
     ],
 )
@@ -104,7 +127,7 @@ def test_keys_in_a_file_of_their_own_need_a_config(tmp_path):
     np.save(tmp_path / "item.npy", ROWS)
     np.save(tmp_path / "ids.npy", IDS)
     sources = [tmp_path / "item.npy", tmp_path / "ids.npy"]
-    with pytest.raises(InvalidModel, match=r"ids.npy does not show"):
+    with pytest.raises(InvalidModel, match=r"ids.npy does not show .* in one \.npz"):
         run_import(tmp_path, sources)
     run_import(tmp_path, sources, {"name": "item", "keys": "ids"})
     assert list(stored_table(tmp_path / "ctr", "item")[-4]) == ROWS[1].tolist()

@@ -50,14 +50,13 @@ def with_vector(column):
 WRITERS = {
     "spark": like_spark,
     "pandas": lambda path: frame().to_parquet(path),
-    "pandas, shuffled": lambda path: frame().iloc[[3, 0, 5, 1, 2, 4]].to_parquet(path),
+    "pandas, shuffled": lambda path: frame().iloc[[3, 0, 5, 1, 2, 4]].to_parquet(path, index=False),
     "pandas, by index": lambda path: frame().set_index("id").to_parquet(path),
     "pandas, unnamed index": lambda path: frame()[["vector"]].set_axis(IDS).to_parquet(path),
     "pandas, nullable": lambda path: frame().astype({"id": "Int64"}).to_parquet(path),
     "pandas, partitioned": lambda p: (
         frame().assign(day=IDS % 2).to_parquet(p, partition_cols=["day"])
     ),
-    "pandas, more columns": lambda path: frame().assign(score=0.5, ok=True).to_parquet(path),
     "polars": lambda path: pl.DataFrame({"id": IDS, "vector": ROWS.tolist()}).write_parquet(path),
     "polars, arrays": lambda path: pl.DataFrame({"vector": ROWS, "id": IDS}).write_parquet(path),
     "duckdb": lambda path: duck(path, "id, vector::FLOAT[4] AS vector", "FORMAT parquet"),
@@ -74,6 +73,57 @@ def test_it_needs_no_config_and_names_the_table(tmp_path, writer):
     WRITERS[writer](tmp_path / "item.snappy.parquet")
     run_import(tmp_path, tmp_path / "item.snappy.parquet")
     assert stored_table(tmp_path / "ctr", "item") == EXPECTED
+
+
+COUNTS = [1, 2, 3, 4, 5, 6]
+BESIDE_A_COUNT = {
+    r"'id' \(double\)": lambda path: frame().assign(id=IDS / 1, n=COUNTS).to_parquet(path),
+    r"'id' \(.*(uuid|binary)": lambda path: duck(
+        path, "uuid() AS id, id AS n, vector", "FORMAT parquet"
+    ),
+    "'id' .* is a partition column": lambda path: (
+        frame().assign(n=COUNTS).to_parquet(path, partition_cols=["id"])
+    ),
+    "'__index_level_0__'": lambda path: (
+        frame().assign(id=COUNTS).rename(columns={"id": "n"}).set_axis(IDS).to_parquet(path)
+    ),
+}
+
+
+@pytest.mark.parametrize("listed", BESIDE_A_COUNT)
+def test_another_column_never_takes_the_place_of_the_keys(tmp_path, listed):
+    BESIDE_A_COUNT[listed](source := tmp_path / "item")
+    (draft := tmp_path / "draft.yaml").write_text(run("inspect", source))
+    for config in (None, draft):
+        with pytest.raises(InvalidModel, match=rf"{listed}.*keys: \.\.\."):
+            run_import(tmp_path, source, config=config)
+    run_import(tmp_path, source, {"name": "item", "keys": "n"})
+    assert sorted(stored_table(tmp_path / "ctr", "item").values()) == ROWS.tolist()
+
+
+def test_a_partition_column_cannot_be_the_key(tmp_path):
+    frame().to_parquet(tmp_path / "item", partition_cols=["id"])
+    with pytest.raises(InvalidModel, match=r"'item\.id' is a partition column"):
+        run_import(tmp_path, tmp_path / "item")
+
+
+def test_the_report_says_which_column_gave_the_keys(tmp_path):
+    WRITERS["pandas, partitioned"](tmp_path / "item")
+    report = run("import", tmp_path / "item", tmp_path / "ctr", "--pooling=sum")
+    assert "has its keys from 'item.id'" in report
+
+
+def test_sparks_vectors_and_empty_output_get_their_own_advice(tmp_path):
+    vector = {"type": 1, "size": 1, "indices": [0], "values": [0.5]}
+    like_spark(tmp_path / "item", TABLE.set_column(1, "vector", [[vector] * 6]))
+    for tables in ([], [{"name": "item", "keys": "id", "tensor": "vector"}]):
+        with pytest.raises(InvalidModel, match="vector_to_array"):
+            run_import(tmp_path, tmp_path / "item", *tables)
+    with pytest.raises(InvalidModel, match=r"is int64; a table's rows must be lists of floats$"):
+        run_import(tmp_path, tmp_path / "item", {"name": "item", "tensor": "id"})
+    like_spark(tmp_path / "empty", TABLE[:0])
+    with pytest.raises(InvalidModel, match=r"has no rows; .* set 'embedding_dim'"):
+        run_import(tmp_path, tmp_path / "empty")
 
 
 def test_an_index_that_pandas_saves_as_a_range_is_the_keys(tmp_path):
@@ -123,7 +173,7 @@ PART = r"of \S+item/part-00002-1f0e-c000.snappy.parquet"
         (changed("vector", 5, [1, 2, np.inf, 4]), rf"key 77 \(row 3 {PART}\), column 2 is inf"),
         (
             TABLE.append_column("title", [["x"] * 6]),
-            r"'id' \(int64\), .*'title' \(string\).*keys: 'id'",
+            r"'id' \(int64\), .*'title' \(string\).*keys: \.\.\., tensor: 'vector'",
         ),
         (TABLE.append_column("other", TABLE["vector"]), r"'other' \(float32\[4\]\). Choose them"),
         (TABLE.drop_columns("id"), "does not show which of its columns has the keys"),

@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel
 from shardbag.base.names import first_repeated
+from shardbag.checkpoints.formats.parquet_folder import partition_values
 from shardbag.checkpoints.tensors import (
+    PARTITION,
     BadRow,
     MatrixReader,
     Origin,
@@ -30,6 +32,9 @@ _BATCH_VALUES = 2**18
 _KEY_BATCH_ROWS = 2**16
 # With a buffer, pages are read as they are needed, however large their row group is.
 _OPTIONS = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+_ONLY_IN_NAMES = "is a partition column, so it cannot be the key unless the files hold it too"
+_SPARK_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+_SPARK_VECTOR = "Spark ML vector"
 
 
 class _Part(NamedTuple):
@@ -52,7 +57,14 @@ def read_parquet(path: Path, files: Sequence[Path]) -> list[Tensor]:
 
     origin = Origin(source_name(path), path, locate)
     columns = dict.fromkeys(column for part in parts for column in part.types)
-    return [_tensor(column, parts, origin) for column in columns]
+    tensors = [_tensor(column, parts, origin) for column in columns]
+    for column, values in partition_values(path, [part.source.path for part in parts]).items():
+        if column not in columns:
+            # Keys would have a folder for each row. A few repeats must not hide that they are keys.
+            kind = "string" if 2 * len(values) > starts[-1] else PARTITION
+            name = f"{origin.name}.{column}"
+            tensors.append(unreadable(name, (starts[-1],), kind, _ONLY_IN_NAMES, origin))
+    return tensors
 
 
 def _part(path: Path) -> _Part:
@@ -94,6 +106,9 @@ def _tensor(column: str, parts: list[_Part], origin: Origin) -> Tensor:
     if len(kinds) > 1:
         each = " but ".join(f"{kind} in {part.source.path}" for kind, part in kinds.items())
         return unreadable(name, (count,), kind, f"is {each}", origin)
+    if kind == _SPARK_VECTOR:
+        problem = "must be made a list of floats, with pyspark.ml.functions.vector_to_array"
+        return unreadable(name, (count,), kind, problem, origin)
     if kind != "list of floats":
         open_keys = partial(_Cursor.reader, parts, column, None)
         return Tensor(name, (count,), kind, open_keys, origin=origin)
@@ -116,6 +131,8 @@ def _kind(kind: Any) -> str:
         return "int64"
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return "string"
+    if types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR_FIELDS:
+        return _SPARK_VECTOR
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     return "list of floats" if is_list and types.is_floating(kind.value_type) else str(kind)
 

@@ -1,6 +1,7 @@
 """Which files of a folder make one Parquet table. Needs no pyarrow."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
@@ -25,6 +26,17 @@ def parquet_files(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if _is_data(name) or "=" in name]
         files += [Path(parent, name) for name in names if _is_data(name)]
     return sorted(filter(is_parquet, files))
+
+
+def partition_values(folder: Path, files: Iterable[Path]) -> dict[str, set[str]]:
+    """The values of each column that names folders, as in day=1/."""
+    values: dict[str, set[str]] = {}
+    for file in files:
+        for name in file.relative_to(folder).parent.parts:
+            column, is_partition, value = name.partition("=")
+            if is_partition:
+                values.setdefault(column, set()).add(value)
+    return values
 
 
 def check_is_plain_and_whole(folder: Path) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from shardbag.base.sizes import format_bytes
 from shardbag.checkpoints.importer import ImportedTable, ImportReport, Loss
-from shardbag.checkpoints.keys import ZchKeys
+from shardbag.checkpoints.keys import ColumnKeys, ZchKeys
 from shardbag.checkpoints.matching import unusable
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.cli.render.model import print_tables
@@ -45,6 +45,8 @@ def print_import(report: ImportReport, model_dir: str | Path) -> None:
 
 def _notes(item: ImportedTable) -> Iterator[str]:
     table = item.table
+    if isinstance(item.keys, ColumnKeys):
+        yield f"has its keys from {item.keys.name!r}, and its rows from {item.source.name!r}"
     if table.pooling != "none" and item.source.name.split(".")[-3:-2] == ["embeddings"]:
         yield (
             "seems to be from an EmbeddingCollection, whose row per id is 'pooling: none'; "
