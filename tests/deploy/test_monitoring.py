@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
 import shardbag
 from deploy.dashboards.__main__ import files
-from shardbag.model.schema import Table
 from shardbag_shards.server.metrics import ShardMetrics
 from tests.deploy.support import credentials
 from tests.deploy.support.credentials import TOKEN, Credentials
@@ -21,15 +21,21 @@ from tests.deploy.support.local_pods import LocalPods
 from tests.deploy.support.prometheus import prometheus
 from tests.deploy.support.release import eventually
 from tests.deploy.support.tools import CLAIM, ROOT, of_kind, render
-from tests.support.models import Reference
 
-MODEL = Reference(
-    [
-        Table("user", 300, 8, ("user",), "sum", sharding="row_wise"),
-        Table("item", 200, 8, ("history",), "mean", sharding="row_wise", ids="skip"),
-    ]
-)
-FEATURES = {"user": [[0], [299], [7], [8]], "history": [[1, 199, 5000], [], [2, 3, 4], [5, 6]]}
+TABLES = {"user": np.ones((300, 8)), "item": np.ones((200, 8)), "sku": (["a"], np.ones((1, 8)))}
+OPTIONS = {
+    "pooling": {"user": "sum", "item": "mean", "sku": "sum"},
+    "feature_names": {"item": ["history"]},
+    "sharding": "row_wise",
+    "ids": {"item": "skip"},
+    "unknown": "zeros",
+}
+# With an id that is skipped and a key that is unknown, since each has a query of its own.
+FEATURES = {
+    "user": [[0], [299], [7], [8]],
+    "history": [[1, 199, 5000], [], [2, 3, 4], [5, 6]],
+    "sku": [["a"], ["unknown"], ["a"], ["a"]],
+}
 VALUES = {
     "shards": {"replicas": 1},
     "router": {"replicas": 1},
@@ -100,7 +106,7 @@ def load(address, keys):
 @contextmanager
 def monitored_cluster(folder):
     keys = Credentials("ctr.serving.svc", folder)
-    MODEL.write(folder / "ctr")
+    shardbag.publish(folder / "ctr", TABLES, **OPTIONS)
     documents = render(CLAIM, credentials.VALUES, VALUES)
     pods = LocalPods(documents, folder, keys.secrets, {"models": folder})
     rules = of_kind(documents, "PrometheusRule")["ctr"]["spec"]
@@ -148,9 +154,10 @@ def test_panels_show_the_real_load(server):
         return {labels[label]: value for labels, value in series}
 
     empty = panel("service", "Empty bags", "feature")
-    assert empty == pytest.approx({"user": 0, "history": 0.25})
+    assert empty == pytest.approx({"user": 0, "history": 0.25, "sku": 0})
     assert panel("shards", "Live replicas", "shard") == {"0": 1, "1": 1}
-    assert panel("shards", "Largest tables", "table") == {"user": 300 * 32, "item": 200 * 32}
+    sizes = panel("shards", "Largest tables", "table")
+    assert (sizes["user"], sizes["item"]) == (300 * 32, 200 * 32) and sizes["sku"] >= 32
     assert set(panel("service", "Cores in use", "instance")) == {"ctr-router-0"}
     assert set(panel("shards", "Cores in use", "instance")) == {"ctr-a-0-0", "ctr-a-1-0"}
 
