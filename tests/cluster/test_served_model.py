@@ -37,7 +37,7 @@ class Shards:
             slot=slot, instance=str(slot), model_id=model_id, activation=activation
         )
         leased = frozenset(self.model.leases.versions)
-        self.polled[self.replicas[slot]] = PolledStatus(status, 0.0, leased, ready, None)
+        self.polled[self.replicas[slot]] = PolledStatus(status, leased, ready, None)
         self.model.update()
 
     def both_report(self, *numbers, **options):

@@ -92,7 +92,9 @@ def _command(name, parameters):
             yield from (
                 f"{name} {flag} may be {c}" for c in _choices(each.type_descriptor.annotation)
             )
-    yield f"{name} needs {sorted(needed)}"
+    optional = [f"argument {at}" for at, each in enumerate(arguments) if not each.required]
+    for count in range(len(optional) + 1):
+        yield f"{name} needs {sorted(needed + optional[:count])}"
 
 
 def _choices(kind):

@@ -17,7 +17,7 @@ MODEL = Model("id", "model", 1, "uid", Schema(TABLES), Plan(1, ()))
 
 
 def ask(demand, *keys, bags=1, tables=None):
-    options = make_options(None, None, tables, "fp32", False)
+    options = make_options(None, tables=tables)
     request = make_request({key: [[0]] * bags for key in keys}, None, None, options)
     return demand.add(request.signature(), request, Pooled([], [], None, 1, [], {}))
 

@@ -9,6 +9,7 @@ from tests.support.copies import ROOMY, cache_of, held_by, wait_until_unasked
 from tests.support.versions import QUICK, TABLES, History, Traffic
 
 ROOM = [f"--local-bytes={ROOMY}"]
+DEFAULT = None, None, None  # No model, version or base is named.
 
 
 @pytest.fixture(scope="module")
@@ -82,12 +83,12 @@ def test_only_changed_rows_travel(cluster, history, direct):
     with Client(cluster.address, 30, direct=direct, local_bytes=ROOMY) as client:
         settle(cluster, history, client, history.swap())
         cache = cache_of(client)
-        before, copies = cache.fetched_bytes, dict(cache.copies_for(None).by_table)
+        before, copies = cache.fetched_bytes, dict(cache.copies_for(DEFAULT).by_table)
         assert before >= sum(table.nbytes for table in TABLES)
         version = history.update(only="cut")
         settle(cluster, history, client, version)
         assert cache.fetched_bytes - before == 6 * (4 + TABLES[0].row_bytes)
-        kept = {n for n, copy in cache.copies_for(None).by_table.items() if copy is copies[n]}
+        kept = {n for n, copy in cache.copies_for(DEFAULT).by_table.items() if copy is copies[n]}
         assert kept == {"whole", "copied"}
 
 

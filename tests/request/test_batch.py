@@ -211,7 +211,7 @@ def test_a_repeated_table_name_is_kept_once():
     names = ["b", "a"] * 1000
     data = LookupRequest(tables={"names": names}).SerializeToString()
     assert decode_request(data, Limits()).options.tables == ("b", "a")
-    assert make_options(None, None, names, "fp32", False).tables == ("b", "a")
+    assert make_options(None, tables=names).tables == ("b", "a")
 
 
 def test_surplus_batch_sizes_are_counted_before_they_are_read():

@@ -23,7 +23,7 @@ def test_the_newest_is_wanted_unless_one_is_pinned(tmp_path):
 
     ModelDirectory(tmp_path).activate(2)
     assert ModelDirectory(tmp_path).activate(None) == watcher.wanted()
-    assert watcher.wanted() == (3, 3, False, watcher.manifest(3).uid)
+    assert watcher.wanted() == (3, 3, False, watcher.manifest(3).uid, ())
     assert column(tmp_path, set_row(tmp_path, 1, 1)) == [0, 1, 0, 0, 0]
 
 

@@ -9,9 +9,9 @@ def cache_of(client):
     return getattr(client, "_client", client)._session.local.cache
 
 
-def held_by(client):
+def held_by(client, model=None):
     """The tables that a client's next lookup would offer."""
-    copies = cache_of(client).copies_for(None)
+    copies = cache_of(client).copies_for((model, None, None))
     return set(copies.by_table) if copies else set()
 
 
@@ -20,7 +20,7 @@ def warm(client, tables, *lookup, **options):
 
     def has_them():
         client.lookup(*lookup, **options)
-        return held_by(client) == set(tables)
+        return held_by(client, options.get("model")) == set(tables)
 
     wait_until(has_them, f"the client has copies of {sorted(tables)}")
 

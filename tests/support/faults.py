@@ -47,7 +47,7 @@ def wait_state(router, process, *wanted):
 
 def lookup_call(features, weights=None):
     """The fields of a `Call` for a router's stream."""
-    options = make_options(None, None, None, "fp32", False)
+    options = make_options(None)
     request = make_request(features, weights, None, options)
     return {"method": METHOD_LOOKUP, "request": encode_request(request)}
 

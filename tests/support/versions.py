@@ -1,5 +1,6 @@
 """A model that changes, and lookups that are each compared with the version that they name."""
 
+import copy
 import shutil
 import time
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ import numpy as np
 from shardbag import Client
 from shardbag.model.schema import Schema, Table
 from shardbag.store.arrays.update import publish_update
+from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import revert
 from shardbag.store.write import write_model
 from tests.support.callers import Callers
 from tests.support.cluster import wait_until
@@ -49,9 +52,10 @@ def publish_without_end(path):
 class History:
     """Publishes versions, and remembers what each must answer."""
 
-    def __init__(self, path, ballast_bytes=0):
+    def __init__(self, path, ballast_bytes=0, seed=0):
         self.path, self.directory = path, ModelDirectory(path)
-        self.expected, self.newest, self.seed = {}, 0, 0
+        self.expected, self.newest, self.seed = {}, 0, seed
+        self._earlier_rows = {}
         self._tables = TABLES
         if ballast_bytes:
             ballast = Table(
@@ -83,8 +87,26 @@ class History:
         self._remember()
         return update
 
+    def compact(self):
+        self._remember()
+        assert compact(self.directory).version == self.newest
+        return self.newest
+
+    def revert(self, version):
+        self._rows |= copy.deepcopy(self._earlier_rows[version])
+        self._remember()
+        assert revert(self.directory, version).version == self.newest
+        return self.newest
+
+    def copy_to(self, path):
+        """A copy of the folder, which has the same ids, and goes its own way from here."""
+        twin = copy.deepcopy(self, {id(self.directory): None})
+        twin.path, twin.directory = shutil.copytree(self.path, path), ModelDirectory(path)
+        return twin
+
     def _remember(self):
         self.newest += 1
+        self._earlier_rows[self.newest] = {name: self._rows[name].copy() for name in FEATURES}
         sums = [self._rows[name][np.array(bags)].sum(axis=1) for name, bags in FEATURES.items()]
         self.expected[self.newest] = np.hstack(sums)
 

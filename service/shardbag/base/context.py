@@ -14,6 +14,7 @@ class CallContext:
     __slots__ = (
         "allocate_answer",
         "deadline",
+        "model",
         "request_ids",
         "seconds",
         "stage_seconds",
@@ -25,6 +26,8 @@ class CallContext:
         self.seconds, self.deadline = seconds, self.started + seconds
         self.request_ids = request_ids
         """One for each lookup in the call, since a batch may join many."""
+        self.model = ""
+        """For logs and metrics: the served model that it is for, once that is known."""
         self.stage_seconds: dict[str, float] = {}
         self.allocate_answer: Callable[..., Any] | None = None
         """Set by a server that has the sums written straight into its reply."""

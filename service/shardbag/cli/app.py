@@ -11,6 +11,7 @@ from shardbag.cli.commands.compact import compact_command
 from shardbag.cli.commands.demo import demo_command
 from shardbag.cli.commands.import_ import import_command
 from shardbag.cli.commands.inspect import inspect_command
+from shardbag.cli.commands.lines import keep_command, revert_command
 from shardbag.cli.commands.lookup import lookup_command
 from shardbag.cli.commands.plan import plan_command
 from shardbag.cli.commands.prune import prune_command
@@ -27,7 +28,7 @@ for command in (
     *(demo_command, inspect_command, import_command, plan_command),
     *(serve_command, shard_command, router_command),
     *(lookup_command, status_command, bench_command, verify_command),
-    *(activate_command, compact_command, prune_command),
+    *(activate_command, keep_command, revert_command, compact_command, prune_command),
 ):
     app.command(command.__name__.removesuffix("_command"))(with_groups(command))
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from shardbag.base.context import CallContext
@@ -30,7 +31,7 @@ class AsyncClient:
 
     It belongs to the event loop that it connected on, until that loop is closed.
     `address` is a router's `HOST:PORT`, or several; a name may resolve to many. With `direct`,
-    lookups go straight to the shards. `model`, if given, must be the served model's name.
+    lookups go straight to the shards. `model` is the model for calls that name none.
     `transport="grpcio"` costs more CPU, but can go through an HTTP proxy.
     `local_bytes` bounds the copies of small tables that it pools itself; 0 turns them off.
     A deep copy or a pickle connects by itself. A pickle has the token only with `pickle_token`.
@@ -60,7 +61,7 @@ class AsyncClient:
         self._targets = targets_of(names, self._security)
         self._timeout = as_timeout(timeout)
         self._is_direct, self._transport = direct, as_transport(transport)
-        self._options = make_options(model, None, None, dtype, False)
+        self._options = make_options(model, dtype=dtype)
         self._max_pending, self._pickle_token = max_pending, pickle_token
         self._local_bytes = None if local_bytes is None else as_count(local_bytes, "local_bytes")
 
@@ -71,7 +72,9 @@ class AsyncClient:
         *,
         inverse_indices: BagsByFeature | None = None,
         batch_size: int | None = None,
+        model: str | None = None,
         version: int | None = None,
+        base: int | None = None,
         tables: Sequence[str] | None = None,
         dtype: ReplyDtype | None = None,
         allow_partial: bool = False,
@@ -83,23 +86,32 @@ class AsyncClient:
         `features` is a dict with one list of ids for each sample, a `JaggedBatch`, a TorchRec
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
         So does `inverse_indices`: for features with fewer bags, which bag each sample has.
+        `version` asks for exactly that version, and `base` for the newest of that one's line.
         """
-        options = self._options_for(version, tables, dtype, allow_partial)
+        options = self._options_for(model, version, base, tables, dtype, allow_partial)
         request, context = self._prepare(
             features, options, weights, inverse_indices, batch_size, timeout, request_id
         )
         return await self._send(request, context)
 
-    async def model(self, version: int | None = None) -> Model:
+    async def model(
+        self, version: int | None = None, *, model: str | None = None, base: int | None = None
+    ) -> Model:
         """The served model's tables, outputs, features and pieces."""
-        options = make_options(self._options.model, version, None, "fp32", False)
-        routers = self._connected().routers
-        return await self._in_time(routers.model(options.model, options.version, self._timeout))
+        selector, routers = self._options_for(model, version, base)[:3], self._connected().routers
+        return await self._in_time(routers.model(selector, self._timeout))
 
-    async def status(self) -> dict[str, Any]:
+    async def models(self) -> list[str]:
+        """The names of the models that are served."""
+        report = await self._in_time(self._connected().routers.cluster(self._timeout))
+        if report.is_root:
+            return [each.name for each in report.models if each.version]
+        return [report.model_name] if report.version else []
+
+    async def status(self, *, model: str | None = None) -> dict[str, Any]:
         """A router's view of its shards, as `GET /v1/shards` gives it."""
-        routers = self._connected().routers
-        return as_json(await self._in_time(routers.cluster(self._timeout)))
+        routers, name = self._connected().routers, self._options_for(model).model
+        return as_json(await self._in_time(routers.cluster(self._timeout, name)))
 
     async def close(self) -> None:
         """Lookups that are under way fail."""
@@ -130,11 +142,20 @@ class AsyncClient:
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
-    def _options_for(self, version: Any, tables: Any, dtype: Any, allow_partial: Any) -> Options:
-        if version is None and tables is None and dtype is None and not allow_partial:
+    def _options_for(
+        self,
+        model: Any,
+        version: Any = None,
+        base: Any = None,
+        tables: Any = None,
+        dtype: Any = None,
+        allow_partial: Any = False,
+    ) -> Options:
+        if model is version is base is tables is dtype is None and not allow_partial:
             return self._options
+        model = self._options.model if model is None else model
         dtype = self._options.dtype if dtype is None else dtype
-        options = make_options(self._options.model, version, tables, dtype, allow_partial)
+        options = make_options(model, version, base, tables, dtype, allow_partial)
         return options if self._options.copies is None else options._replace(copies=b"")
 
     def _use_no_copies(self) -> None:
@@ -182,13 +203,12 @@ class AsyncClient:
         if self._is_closed:
             raise Error("the client is closed")
         if self._session is None or not self._session.is_alive:
-            throttle = Throttle(self._max_pending, self._timeout)
             self._session = Session(
                 self._targets,
                 self._security,
                 self._transport,
                 self._is_direct,
-                throttle,
+                partial(Throttle, self._max_pending, self._timeout),
                 self._local_bytes,
             )
         elif self._session.loop is not asyncio.get_running_loop():

@@ -1,13 +1,15 @@
 """Lookups straight to the shards, whose addresses come from a router."""
 
 import asyncio
+import weakref
 from contextlib import suppress
 from dataclasses import fields
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import Error, Unavailable
+from shardbag.base.errors import Error, NotFound, Unavailable
 from shardbag.client.routed import Routers
 from shardbag.cluster.cluster import Cluster
+from shardbag.cluster.served_model import ServedModel
 from shardbag.fanout.fanout import Fanout
 from shardbag.local.source import ShardRows
 from shardbag.request.pooled import Pooled
@@ -36,22 +38,28 @@ class Direct:
         self._server_name = security.tls.server_name if security.tls else None
         self._cluster = Cluster(security, transport)
         self._fanout = Fanout(self._cluster, Limits())
-        self.source = ShardRows(self._cluster.model)
-        self._has_started = False
-        self._starting = asyncio.Lock()
+        self._catalog = self._cluster.catalog
+        self._catalog.follow_router(False, "")
+        self.source = ShardRows(self._catalog)
+        self._started: weakref.WeakSet[ServedModel] = weakref.WeakSet()
+        self._starting: weakref.WeakValueDictionary[str, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
         self._follower: asyncio.Task[None] | None = None
 
     async def lookup(self, request: Request, context: CallContext, copies: bytes | None) -> Pooled:
-        if not self._has_started:
-            await self._start()
-            if not self._has_started:  # The router has no model yet, and will say so itself.
+        options = request.options
+        if self._catalog.find(options.model) not in self._started:
+            await self._start(options.model)
+            if self._catalog.find(options.model) not in self._started:
+                # The router does not serve that model, and will say why itself.
                 return await self._routers.lookup(request, context, copies)
-        if request.options.version is not None:
-            await self._cluster.poll_for_version(request.options.version)
+        if options.version is not None or options.base is not None:
+            await self._cluster.poll_for(options)
         try:
             return await self._fanout.lookup(self._fanout.admit(request), context, copies)
         except Unavailable:
-            if not await self._resync_with_router():
+            if not await self._resync_with_router(options.model):
                 raise
         return await self._fanout.lookup(self._fanout.admit(request), context, copies)
 
@@ -60,21 +68,29 @@ class Direct:
             self._follower.cancel()
         await self._cluster.close()
 
-    async def _start(self) -> None:
-        async with self._starting:
-            if self._has_started or not (report := await self._refresh()).version_uid:
+    async def _start(self, name: str | None) -> None:
+        async with self._starting.setdefault(name or "", asyncio.Lock()):
+            if self._catalog.find(name) in self._started:
                 return
-            self._cluster.model.adopt(await self._routers.model(None, None, _ASK_SECONDS))
-            await self._settle(report)
-            self._follower = asyncio.create_task(self._follow())
-            self._has_started = True
+            try:
+                report = await self._refresh(name)
+            except NotFound:
+                return
+            if not report.version_uid:
+                return
+            model = await self._routers.model((report.model_name, None, None), _ASK_SECONDS)
+            served = self._catalog.follow(model.name)
+            served.adopt(model)
+            await self._settle(served, report)
+            self._follower = self._follower or asyncio.create_task(self._follow())
+            self._started.add(served)
 
-    async def _settle(self, report: pb.Cluster) -> None:
+    async def _settle(self, served: ServedModel, report: pb.Cluster) -> None:
         """Wait to reach the slots that the router reaches."""
         slots = {replica.status.slot for replica in report.replicas if replica.state == "serving"}
 
         def is_settled() -> bool:
-            version = self._cluster.model.current
+            version = served.current
             is_same_plan = version is not None and version.model.plan.id == report.plan_id
             return (
                 version is None or version.is_complete or (is_same_plan and slots <= version.live)
@@ -82,30 +98,35 @@ class Direct:
 
         await self._cluster.wait_until(is_settled, _SETTLE_SECONDS)
 
-    async def _resync_with_router(self) -> bool:
+    async def _resync_with_router(self, name: str | None) -> bool:
         """Whether a lookup is worth another try, now that we have what the router has.
 
         Old shards may stop as soon as routers know the new ones, which is before we do. And a
         client whose loop was at rest has missed every restart and swap meanwhile.
         """
-        version = self._cluster.model.current
+        if (served := self._catalog.find(name)) is None:
+            return False
+        version = served.current
         try:
             async with asyncio.timeout(_SECOND_OPINION_SECONDS):
-                report = await self._refresh()
+                report = await self._refresh(name)
         except (Error, TimeoutError):
             return False
+        if self._catalog.find(name) is not served:
+            await self._start(name)
+            return True
         if version is None or report.problem:
-            return version is not self._cluster.model.current
+            return version is not served.current
         if report.plan_id != version.model.plan.id:
-            await self._settle(report)
+            await self._settle(served, report)
             return True
 
         def agrees() -> bool:
-            now = self._cluster.model.current or version
+            now = served.current or version
             return now.is_complete and now.model.version_uid == report.version_uid
 
         await self._cluster.wait_until(agrees, _RESYNC_SECONDS)
-        return agrees() or version is not self._cluster.model.current
+        return agrees() or version is not served.current
 
     async def _follow(self) -> None:
         while True:
@@ -113,8 +134,11 @@ class Direct:
             with suppress(Error):  # Without a router, the shards that are known still answer.
                 await self._refresh()
 
-    async def _refresh(self) -> pb.Cluster:
-        report = await self._routers.cluster(_ASK_SECONDS)
+    async def _refresh(self, name: str | None = None) -> pb.Cluster:
+        report = await self._routers.cluster(_ASK_SECONDS, name, is_brief=True)
+        # A router that has just started knows neither yet.
+        if report.version_uid or report.is_root:
+            self._catalog.follow_router(report.is_root, report.default_model)
         self._fanout.limits = Limits(
             **{f.name: getattr(report.limits, f.name) for f in fields(Limits)}
         )

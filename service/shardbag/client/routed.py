@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import Unavailable
+from shardbag.base.errors import NotFound, Unavailable
 from shardbag.fanout.hedged_call import RetryBudget, call_any
 from shardbag.local.source import CALL_SECONDS, Contents
-from shardbag.messages.answers import decode_response
+from shardbag.messages.answers import TOO_OLD_FOR_BASE, decode_response
 from shardbag.messages.lookups import encode_request
 from shardbag.messages.models import decode_model
 from shardbag.model.model import Model
 from shardbag.request.pooled import Pooled
-from shardbag.request.request import Request
+from shardbag.request.request import Request, Selector
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.connection import Connection, ConnectionLost, Outgoing, Received
 from shardbag.transport.peers import Peers, Target
@@ -33,25 +33,27 @@ class Routers:
         self.peers = Peers(ROUTER_STREAM, security, transport=transport)
         self.peers.set_targets(targets)
         self._budget = RetryBudget()
-        self._described: tuple[str, Model | None] = "", None
+        self._described: dict[str | None, tuple[str, Model]] = {}
 
     async def lookup(
         self, request: Request, context: CallContext, copies: bytes | None = None
     ) -> Pooled:
         """The answer may need assembling. It leaves out the `copies` that its version has."""
         call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request, copies), context)
-        has_strings = request.id_kinds is not None and bool(request.id_kinds.strings)
-        return decode_response(await self._call(call), request.batch_size, has_strings)
+        return decode_response(await self._call(call), request)
 
-    async def contents(self, version: int | None) -> Contents:
-        description_id, model = self._described
-        request = copies_pb2.GetContentsRequest(version=version, description_id=description_id)
+    async def contents(self, selector: Selector) -> Contents:
+        name, version, base = selector
+        description_id, model = self._described.get(name, ("", None))
+        request = copies_pb2.GetContentsRequest(
+            model=name, version=version, base=base, description_id=description_id
+        )
         context = CallContext(CALL_SECONDS)
         call = Outgoing(stream_pb2.METHOD_CONTENTS, request.SerializeToString(), context)
         reply = copies_pb2.Contents.FromString((await call_any(self._with_rows, call)).response)
         if model is None or reply.HasField("model"):
             model = decode_model(reply.model)
-            self._described = reply.description_id, model
+            self._described[name] = reply.description_id, model
         model = replace(model, version=reply.version, version_uid=reply.version_uid)
         return Contents(model, reply.content_ids)
 
@@ -62,13 +64,24 @@ class Routers:
     def _with_rows(self) -> list[Connection]:
         return [connection for connection in self.peers.usable() if connection.serves_rows]
 
-    async def model(self, name: str | None, version: int | None, seconds: float) -> Model:
-        request = embeddings_pb2.GetModelRequest(model=name, version=version).SerializeToString()
-        call = Outgoing(stream_pb2.METHOD_GET_MODEL, request, CallContext(seconds))
-        return decode_model(model_pb2.Model.FromString((await self._call(call)).response))
+    async def model(self, selector: Selector, seconds: float) -> Model:
+        name, version, base = selector
+        request = embeddings_pb2.GetModelRequest(model=name, version=version, base=base)
+        call = Outgoing(
+            stream_pb2.METHOD_GET_MODEL, request.SerializeToString(), CallContext(seconds)
+        )
+        model = decode_model(model_pb2.Model.FromString((await self._call(call)).response))
+        if base is not None and not model.line_uid:
+            raise NotFound(TOO_OLD_FOR_BASE)
+        return model
 
-    async def cluster(self, seconds: float) -> embeddings_pb2.Cluster:
-        call = Outgoing(stream_pb2.METHOD_GET_CLUSTER, b"", CallContext(seconds))
+    async def cluster(
+        self, seconds: float, name: str | None = None, is_brief: bool = False
+    ) -> embeddings_pb2.Cluster:
+        request = embeddings_pb2.GetClusterRequest(model=name, is_brief=is_brief)
+        call = Outgoing(
+            stream_pb2.METHOD_GET_CLUSTER, request.SerializeToString(), CallContext(seconds)
+        )
         return embeddings_pb2.Cluster.FromString((await self._call(call)).response)
 
     async def _call(self, call: Outgoing) -> Received:

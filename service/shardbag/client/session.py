@@ -3,6 +3,8 @@
 import asyncio
 import os
 import weakref
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 from shardbag.base.context import CallContext
@@ -33,7 +35,7 @@ class Session:
         security: Security,
         transport: Transport,
         is_direct: bool,
-        throttle: Throttle,
+        new_throttle: Callable[[], Throttle],
         local_bytes: int | None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
@@ -44,7 +46,8 @@ class Session:
             (self._direct or self.routers).lookup, source, local_bytes
         )
         self._batcher = Batcher(self.local.lookup, combine)
-        self._throttle = throttle
+        # One for each model, so that a backlog for one refuses no lookup of another.
+        self._throttles: dict[str | None, Throttle] = defaultdict(new_throttle)
         self._is_inherited = False
         self._closing: asyncio.Task[None] | None = None
         _sessions.add(self)
@@ -54,7 +57,7 @@ class Session:
         return not (self._is_inherited or self.loop.is_closed())
 
     async def lookup(self, request: Request, context: CallContext) -> Pooled:
-        throttle, size = self._throttle, 8 * request.num_ids
+        throttle, size = self._throttles[request.options.model], 8 * request.num_ids
         started = throttle.enter(size)
         try:
             pooled = await self._batcher.lookup(request, context)

@@ -1,6 +1,7 @@
 """`Client`: blocking lookups, from any number of threads."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from shardbag.client.async_client import DEFAULT_MAX_PENDING, AsyncClient
@@ -8,7 +9,7 @@ from shardbag.client.background import BackgroundCall, background
 from shardbag.model.model import Model
 from shardbag.request.features import BagsByFeature, Features
 from shardbag.request.pooled import Pooled
-from shardbag.request.request import ReplyDtype
+from shardbag.request.request import ReplyDtype, Selector
 from shardbag.transport.security import Tls
 from shardbag.transport.streams.interface import Transport
 
@@ -52,7 +53,9 @@ class Client:
         *,
         inverse_indices: BagsByFeature | None = None,
         batch_size: int | None = None,
+        model: str | None = None,
         version: int | None = None,
+        base: int | None = None,
         tables: Sequence[str] | None = None,
         dtype: ReplyDtype | None = None,
         allow_partial: bool = False,
@@ -60,26 +63,35 @@ class Client:
         request_id: str | None = None,
     ) -> Pooled:
         """Pool each feature's bags; see `AsyncClient.lookup`."""
-        options = self._client._options_for(version, tables, dtype, allow_partial)
+        options = self._client._options_for(model, version, base, tables, dtype, allow_partial)
         request, context = self._client._prepare(
             features, options, weights, inverse_indices, batch_size, timeout, request_id
         )
         return BackgroundCall(self._client._send, request, context).result()
 
     def _start_lookup(
-        self, features: Features, version: int | None = None, tables: Sequence[str] | None = None
+        self,
+        features: Features,
+        selector: Selector = (None, None, None),
+        tables: Sequence[str] | None = None,
     ) -> BackgroundCall[Pooled]:
         """As `lookup`, without waiting. The features must not change until it is done."""
-        options = self._client._options_for(version, tables, None, False)
+        options = self._client._options_for(*selector, tables)
         return BackgroundCall(self._client._send, *self._client._prepare(features, options))
 
-    def model(self, version: int | None = None) -> Model:
+    def model(
+        self, version: int | None = None, *, model: str | None = None, base: int | None = None
+    ) -> Model:
         """The served model's tables, outputs, features and pieces."""
-        return BackgroundCall(self._client.model, version).result()
+        return BackgroundCall(partial(self._client.model, version, model=model, base=base)).result()
 
-    def status(self) -> dict[str, Any]:
+    def models(self) -> list[str]:
+        """The names of the models that are served."""
+        return BackgroundCall(self._client.models).result()
+
+    def status(self, *, model: str | None = None) -> dict[str, Any]:
         """A router's view of its shards, as `GET /v1/shards` gives it."""
-        return BackgroundCall(self._client.status).result()
+        return BackgroundCall(partial(self._client.status, model=model)).result()
 
     def close(self) -> None:
         """Lookups that are under way fail. It may be called from anywhere, and again."""

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardbag.base.errors import Error
+from shardbag.cluster.catalog import Catalog
 from shardbag.cluster.served_model import ServedModel
-from shardbag.cluster.served_version import ServedVersion
-from shardbag.cluster.status_poll import PolledStatus, give_up_leases, poll_status
+from shardbag.cluster.served_version import Key, ServedVersion
+from shardbag.cluster.status_poll import PolledShard, give_up_leases, poll_shard
+from shardbag.request.request import Options
 from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.connection import Connection
 from shardbag.transport.peers import Peers
@@ -25,30 +27,43 @@ _GIVE_UP_LEASES_SECONDS = 0.25
 
 
 class Cluster:
-    """Polls every shard process for its status, and tells `model` whenever one changes.
+    """Polls every shard process for its status, and tells `catalog` whenever one changes.
 
-    Each poll carries the model's leases, and so renews them. Routers and direct clients have one.
+    Each poll carries the models' leases, and so renews them. Routers and direct clients have one.
     """
 
     def __init__(
         self, security: Security, transport: Transport, on_change: Callable[[], None] = lambda: None
     ) -> None:
         self.peers = Peers(SHARD_STREAM, security, self._poll_until_lost, transport)
-        self.polled: dict[Connection, PolledStatus] = {}
+        self.polled: dict[Connection, PolledShard] = {}
         self.refusals: dict[Connection, str] = {}
         """Why what a connected shard holds cannot be used."""
-        self.model = ServedModel(self.polled, self._connection_problems, self._model_updated)
-        self._leases = self.model.leases
+        self.catalog = Catalog(self.polled, self._connection_problems, self._catalog_updated)
+        self._leases = [self.catalog.single.leases]
         self._caller = secrets.token_hex(8)
         self._updated = asyncio.Event()
         self._on_change = on_change
 
-    async def poll_for_version(self, number: int) -> None:
-        """Ask the shards before a version is refused: another router may have heard of it first."""
+    def lacks(self, options: Options) -> bool:
+        """Whether the model, version or line that a lookup names is not known to be held."""
+        if (model := self.catalog.find(options.model)) is None:
+            return options.model is not None
+        if options.version is None and options.base is None:
+            return False
+        return model.find(options.version, options.base) is None
+
+    async def poll_for(self, options: Options) -> None:
+        """Ask the shards before a lookup is refused: another router may have heard first."""
         since = time.monotonic()
 
         def is_settled() -> bool:
-            return self.model.find(number) is not None or all(
+            if not self.lacks(options):
+                return True
+            model = self.catalog.find(options.model)
+            if model and options.base is not None and model.lines.is_loading(options.base):
+                return False
+            return all(
                 each.is_stalled or (each in self.polled and self.polled[each].asked_at >= since)
                 for each in self.peers.usable()
             )
@@ -57,14 +72,16 @@ class Cluster:
             self._poll_all_now()
             await self.wait_until(is_settled, _WAIT_SECONDS)
 
-    async def wait_for_slots(self, version: ServedVersion, slots: set[int]) -> None:
+    async def wait_for_slots(
+        self, model: ServedModel, options: Options, version: ServedVersion, slots: set[int]
+    ) -> None:
         """Until they hold this version, or another version is served in its place."""
-        model, current = self.model, self.model.current
 
         def is_settled() -> bool:
             held = all(any(each.ended is None for each in version.slots[slot]) for slot in slots)
             may_yet_load = slots <= model.slots_that_may_load(version)
-            return held or model.current is not current or not may_yet_load
+            is_replaced = model.find(options.version, options.base) is not version
+            return held or is_replaced or not may_yet_load
 
         await self.wait_until(is_settled, _WAIT_SECONDS)
 
@@ -94,34 +111,37 @@ class Cluster:
             self.polled.pop(connection, None)
             self.refusals.pop(connection, None)
         log.warning("lost a shard: %s", connection.ended)
-        self.model.update()
+        self.catalog.update()
 
     async def _poll(self, connection: Connection) -> None:
         while connection.ended is None:
             connection.news.clear()
             last = self.polled.get(connection)
-            request = self._leases.request(self._caller, last.status.slot if last else None)
+            request = self.catalog.status_request(self._caller, last.status.slot if last else None)
             try:
-                polled = await poll_status(connection, request, self.model.versions)
+                polled = await poll_shard(connection, request, self._known_versions)
             except Error as error:
                 self._refuse(connection, error)
             else:
                 self._record(connection, polled)
-            self.model.update()
+            self.catalog.update()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await connection.news.wait()
 
-    def _record(self, connection: Connection, polled: PolledStatus) -> None:
+    def _known_versions(self, name: str) -> dict[Key, ServedVersion]:
+        return model.versions if (model := self.catalog.known_to(name)) else {}
+
+    def _record(self, connection: Connection, polled: PolledShard) -> None:
         if connection not in self.polled:
             slot, num_shards = polled.status.slot, polled.status.num_shards
             log.info("found shard %d of %d at %s", slot, num_shards, connection.address)
             connection.news.set()  # Its leases depend on its slot, which is known only now.
         self.polled[connection] = polled
-        if polled.refusal is None:
-            self.refusals.pop(connection, None)
+        if refusals := [each.refusal for each in polled.models.values() if each.refusal]:
+            self._refuse(connection, refusals[0])
         else:
-            self._refuse(connection, polled.refusal)
+            self.refusals.pop(connection, None)
 
     def _refuse(self, connection: Connection, error: Error) -> None:
         refusal = f"{connection.address}: {error}"
@@ -135,9 +155,10 @@ class Cluster:
             *self.refusals.values(),
         ]
 
-    def _model_updated(self) -> None:
-        if self.model.leases != self._leases:
-            self._leases = self.model.leases
+    def _catalog_updated(self) -> None:
+        models = self.catalog.single, *self.catalog.of_root.values()
+        if (leases := [model.leases for model in models]) != self._leases:
+            self._leases = leases
             self._poll_all_now()
         self._updated.set()
         self._updated = asyncio.Event()

@@ -19,11 +19,15 @@ class LeaseSet(NamedTuple):
     current_uid: str = ""
     urgent_slots: frozenset[int] = frozenset()
     """Slots in which no replica has the current version, so that lookups fail until one does."""
+    line_uids: frozenset[tuple[str, str]] = frozenset()
+    """For each line that lookups name: the uid of the version that answers them, and the line's."""
 
     def request(self, caller: str, slot: int | None) -> StatusRequest:
         request = StatusRequest(caller=caller, model_id=self.model_id)
+        lines = dict(self.line_uids)
         for uid, version in self.versions.items():
             request.leases.add(
+                line_uid=lines.get(uid),
                 version=version,
                 version_uid=uid,
                 duration_ms=1000 * LEASE_SECONDS,

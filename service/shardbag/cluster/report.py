@@ -4,51 +4,93 @@ from dataclasses import asdict
 
 from shardbag import native
 from shardbag.cluster.cluster import Cluster
+from shardbag.cluster.served_model import ServedModel
 from shardbag.cluster.status_poll import failure_of
-from shardbag.request.request import Limits
+from shardbag.request.request import Limits, Options
 from shardbag.transport.connection import Connection
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VERSION_STATE_READY, ShardStatus
 
 
-def describe_cluster(cluster: Cluster, limits: Limits) -> pb.Cluster:
+def describe_cluster(cluster: Cluster, limits: Limits, wanted: pb.GetClusterRequest) -> pb.Cluster:
+    """For one model. On a root, if none is named and there is no default, for the shards alone."""
+    catalog = cluster.catalog
+    model = catalog.model_for(wanted.model) if wanted.model else catalog.find(None)
     report = pb.Cluster(
-        problem=cluster.model.problem(), limits=asdict(limits), native=native.IMPLEMENTATION
+        problem=model.problem() if model else catalog.problem(),
+        limits=asdict(limits),
+        native=native.IMPLEMENTATION,
+        is_root=catalog.is_root,
+        default_model=catalog.default_name if catalog.is_root else "",
+        models=[] if wanted.is_brief else summarize_models(cluster),
     )
-    if cluster.model.current is not None:
-        model = cluster.model.current.model
-        report.version_uid, report.plan_id = cluster.model.current.key
-        report.version, report.model_name = model.version, model.name
-        report.num_shards = model.plan.num_shards
+    if model is not None and model.current is not None:
+        served = model.version_for(Options(wanted.model or None)).model
+        report.version_uid, report.plan_id = model.current.key
+        report.version, report.model_name = served.version, served.name
+        report.num_shards = served.plan.num_shards
     polled = cluster.polled
     for connection in sorted(polled, key=lambda each: (polled[each].status.slot, each.address)):
-        status = polled[connection].status
         if connection.ended is None:
-            state, problem = replica_state(cluster, connection, status)
-            report.replicas.add(
-                address=str(connection.address),
-                server_name=connection.server_name,
-                state=state,
-                problem=problem,
-                status=status,
-            )
+            report.replicas.append(_describe_replica(cluster, model, connection))
     for address, down in sorted(cluster.peers.problems.items()):
         report.replicas.add(address=str(address), state="down", problem=str(down.error))
     return report
 
 
-def replica_state(cluster: Cluster, connection: Connection, status: ShardStatus) -> tuple[str, str]:
-    """A replica's state, and what is wrong with it, if anything."""
-    current = cluster.model.current
-    failure = failure_of(status)
-    ready = [held for held in status.versions if held.state == VERSION_STATE_READY]
+def summarize_models(cluster: Cluster) -> list[pb.ModelSummary]:
+    return [
+        pb.ModelSummary(
+            name=name,
+            version=model.current.model.version if model.current else 0,
+            problem=model.problem() or model.load_failure(),
+        )
+        for name, model in cluster.catalog.by_name().items()
+    ]
+
+
+def _describe_replica(
+    cluster: Cluster, model: ServedModel | None, connection: Connection
+) -> pb.Replica:
+    whole, refusal = cluster.polled[connection].status, cluster.refusals.get(connection, "")
+    own = model.polled.get(connection) if model else None
+    status = own.status if own else _without_models(whole)
     if connection.is_stalled:
-        return "stalled", "it has stopped answering"
-    if current is not None and status.model_id != current.model.id:
+        state, problem = "stalled", "it has stopped answering"
+    elif whole.HasField("root") != cluster.catalog.is_root:
+        serves = "a root of models" if whole.HasField("root") else "one model directory"
+        state, problem = "foreign", f"it serves {serves}, unlike the shards that are in use"
+    elif model is None:
+        state, problem = "serving" if whole.root.has_started else "loading", refusal
+    else:
+        state, problem = _state_for(model, status, refusal)
+    return pb.Replica(
+        address=str(connection.address),
+        server_name=connection.server_name,
+        state=state,
+        problem=problem or (whole.root.problem and f"new models: {whole.root.problem}"),
+        status=status,
+    )
+
+
+def _without_models(whole: ShardStatus) -> ShardStatus:
+    status = ShardStatus()
+    status.CopyFrom(whole)
+    for model in whole.models:
+        status.device, status.kernel = model.device or status.device, model.kernel or status.kernel
+    del status.models[:]
+    return status
+
+
+def _state_for(model: ServedModel, status: ShardStatus, refusal: str) -> tuple[str, str]:
+    """A replica's state, and what is wrong with it, if anything."""
+    current, failure = model.current, failure_of(status)
+    ready = [held for held in status.versions if held.state == VERSION_STATE_READY]
+    if current is not None and status.model_id not in ("", current.model.id):
         return "foreign", f"it holds another model, {status.model_name!r} with id {status.model_id}"
     if not ready:
         return "loading", failure
     if current is not None and current.key in [(held.version_uid, held.plan_id) for held in ready]:
-        return "serving", failure or cluster.refusals.get(connection, "")
+        return "serving", failure or refusal
     holds = f"it holds version {ready[-1].version} under plan {ready[-1].plan_id}"
-    return "standby", cluster.refusals.get(connection) or failure or holds
+    return "standby", refusal or failure or holds

@@ -36,6 +36,8 @@ class ServedVersion:
         self._matches: dict[bytes, tuple[frozenset[str], bytes]] = {}
         self.is_withdrawn = False
         """A shard has found that the model directory no longer has it."""
+        self.line_uid, self.is_behind = "", False
+        """Until a shard has told them, which older shards cannot."""
         self.named_until = 0.0
         """Lookups name this version, so it is leased until then."""
         self._route: Callable[[Signature, frozenset[int], int], Route] = next(
@@ -100,6 +102,7 @@ def _routes_alike(first: Model, second: Model) -> bool:
 
 
 def _any_version(signature: Signature) -> Signature:
-    if signature.options.version is None and signature.options.copies is None:
+    options = signature.options
+    if options.version is None and options.base is None and options.copies is None:
         return signature
-    return signature._replace(options=signature.options._replace(version=None, copies=None))
+    return signature._replace(options=options._replace(version=None, base=None, copies=None))

@@ -1,5 +1,6 @@
 """A request that is known to be within the limits, with its route."""
 
+from shardbag.cluster.served_model import ServedModel
 from shardbag.cluster.served_version import ServedVersion
 from shardbag.request.combine import combine
 from shardbag.request.request import Request
@@ -13,15 +14,20 @@ class AdmittedRequest(Request):
     version by the time that the request is sent, the fan-out routes it again.
     """
 
-    __slots__ = ("live", "members", "reply_bytes", "route", "version")
+    __slots__ = ("live", "members", "reply_bytes", "route", "served", "version")
 
     def __init__(
-        self, request: Request, version: ServedVersion, live: frozenset[int], route: Route
+        self,
+        request: Request,
+        served: ServedModel,
+        version: ServedVersion,
+        live: frozenset[int],
+        route: Route,
     ) -> None:
         parts, size, options = request.parts, request.batch_size, request.options
         super().__init__(parts, size, options, request.is_variable, request.inverse)
         self.id_kinds, self.unknown_in_copies = request.id_kinds, request.unknown_in_copies
-        self.version, self.live, self.route = version, live, route
+        self.served, self.version, self.live, self.route = served, version, live, route
         self.reply_bytes = route.reply_bytes(request)
         self.members = 1
         """How many callers' requests were joined to make it."""
@@ -30,6 +36,6 @@ class AdmittedRequest(Request):
 def combine_admitted(requests: list[AdmittedRequest]) -> AdmittedRequest:
     """The last to be admitted has the newest version, which is right for all of them."""
     last = requests[-1]
-    combined = AdmittedRequest(combine(requests), last.version, last.live, last.route)
+    combined = AdmittedRequest(combine(requests), last.served, last.version, last.live, last.route)
     combined.members = len(requests)
     return combined

@@ -39,9 +39,9 @@ class Observer:
 
     def shard_answered(self, slot: int, seconds: float) -> None: ...
     def retried(self, reason: str) -> None: ...
-    def skipped(self, feature: str, table: str, count: int) -> None: ...
-    def unknown(self, feature: str, table: str, count: int) -> None: ...
-    def merged(self, request: Request, context: CallContext) -> None: ...
+    def skipped(self, model: str, feature: str, table: str, count: int) -> None: ...
+    def unknown(self, model: str, feature: str, table: str, count: int) -> None: ...
+    def merged(self, request: AdmittedRequest, context: CallContext) -> None: ...
 
 
 class _SlotLost(Exception):
@@ -65,16 +65,18 @@ class Fanout:
     """
 
     def __init__(self, cluster: Cluster, limits: Limits, observer: Observer | None = None) -> None:
-        self._cluster, self._model, self.limits = cluster, cluster.model, limits
+        self._cluster, self._catalog, self.limits = cluster, cluster.catalog, limits
         self._observer = observer or Observer()
         self._budget = RetryBudget(self._observer.retried)
 
     def admit(self, request: Request, lost: Collection[int] = ()) -> AdmittedRequest:
         """Route a request, around the `lost` slots. Refuses one past a limit or with wrong keys."""
         self.limits.check_sizes(request.largest_batch, request.num_keys, request.num_ids)
-        version = self._model.version_for(request.options)
+        served = self._catalog.model_for(request.options.model)
+        version = served.version_for(request.options)
         live = version.live.difference(lost) if lost else version.live
-        admitted = AdmittedRequest(request, version, live, version.route(request.signature(), live))
+        route = version.route(request.signature(), live)
+        admitted = AdmittedRequest(request, served, version, live, route)
         self.limits.check_reply_bytes(admitted.reply_bytes)
         return admitted
 
@@ -86,16 +88,25 @@ class Fanout:
         may_wait = True
         while True:
             try:
-                return await self._attempt(request, context, copies, lost, may_wait)
+                if not self._catalog.are_several:
+                    return await self._attempt(request, context, copies, lost, may_wait)
+                window, size = request.served.window, request.reply_bytes + 8 * request.num_ids
+                await window.enter(size)
+                try:
+                    return await self._attempt(request, context, copies, lost, may_wait)
+                finally:
+                    window.leave(size)
             except _SlotLost as loss:
                 if loss.why is not None:
                     lost[loss.slot] = loss.why
             except _SlotsBehind as behind:
-                await self._cluster.wait_for_slots(request.version, behind.slots)
+                await self._cluster.wait_for_slots(
+                    request.served, request.options, request.version, behind.slots
+                )
                 lost, may_wait = {}, False
             # Another shard may hold a copy of the tables, or another plan may have taken over.
             # The whole lookup starts again, so that its answer comes from a single version.
-            if self._model.version_for(request.options) is not request.version:
+            if request.served.version_for(request.options) is not request.version:
                 lost = {}
             request = self.admit(request, lost)
 
@@ -123,7 +134,7 @@ class Fanout:
         missing: list[str] = []
         if len(live) < len(version.slots):
             needed = {item.kernel_call.shard for item in work} - live
-            if may_wait and needed and needed <= self._model.slots_that_may_load(version):
+            if may_wait and needed and needed <= request.served.slots_that_may_load(version):
                 raise _SlotsBehind(needed)
             missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]
@@ -142,7 +153,7 @@ class Fanout:
         )
         self._observer.merged(request, context)
         for output, count in prepared.skipped:
-            self._observer.skipped(output.feature, output.table.name, count)
+            self._observer.skipped(version.model.name, output.feature, output.table.name, count)
         if not_found or request.unknown_in_copies:
             self._count_unknown(request, pooled, local_tables)
         return pooled
@@ -154,7 +165,8 @@ class Fanout:
         for name, (_, feature, table, *_) in request.route.keyed_outputs.items():
             count = (from_copies if table.name in local_tables else from_shards).get(name, 0)
             # A caller's own count cannot be checked, but it cannot be more than its ids.
-            self._observer.unknown(feature, table.name, min(count, request.num_ids))
+            count = min(count, request.num_ids)
+            self._observer.unknown(request.version.model.name, feature, table.name, count)
 
     def _route(self, request: AdmittedRequest, local_tables: frozenset[str]) -> Route:
         """The request's route, with the shortcuts that pay for it."""
@@ -188,7 +200,7 @@ class Fanout:
         stranded = [item for item in work if item.kernel_call.shard not in request.live]
         if stranded and not request.options.allow_partial:
             slot = stranded[0].kernel_call.shard
-            loss = self._model.describe_loss(request.version, slot)
+            loss = request.served.describe_loss(request.version, slot)
             cause = f" ({lost[slot]})" if slot in lost else ""
             output = outputs_touched(stranded[0])[0]
             raise Unavailable(f"{loss}{cause}, and output {output!r} needs it")

@@ -91,7 +91,9 @@ async def ask_for(
 ) -> Received:
     """One call, for ranges on one slot. `since` has the version of each table that is held."""
     slot, uid = ranges[0].piece.shard, model.version_uid
-    request = RowsRequest(version_uid=uid, plan_id=model.plan.id, slot=slot, wanted=wanted)
+    request = RowsRequest(
+        model=model.name, version_uid=uid, plan_id=model.plan.id, slot=slot, wanted=wanted
+    )
     for piece, start, stop, _ in ranges:
         position, since_uid = model.plan.positions[piece], (since or {}).get(piece.table)
         request.ranges.add(piece=position, start=start, stop=stop, since_uid=since_uid)

@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import NotFound, Unavailable
-from shardbag.cluster.served_model import ServedModel
+from shardbag.cluster.catalog import Catalog
 from shardbag.cluster.served_version import ServedVersion
 from shardbag.fanout.hedged_call import call_any
 from shardbag.model.model import Model
+from shardbag.request.request import Selector
 from shardbag.transport.connection import Outgoing, Received
 from shardbag.v1.copies_pb2 import RowsRequest
 from shardbag.v1.stream_pb2 import METHOD_ROWS
@@ -26,8 +27,8 @@ class Contents(NamedTuple):
 class RowSource(Protocol):
     """Answers from exactly the version that it is asked about, or raises."""
 
-    async def contents(self, version: int | None) -> Contents:
-        """Of this version, or of the one that lookups get."""
+    async def contents(self, selector: Selector) -> Contents:
+        """Of the version that such lookups get."""
 
     async def rows(self, request: RowsRequest, context: CallContext) -> Received: ...
 
@@ -35,22 +36,25 @@ class RowSource(Protocol):
 class ShardRows:
     """The RowSource of a process that calls the shards itself."""
 
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
-    def find(self, number: int | None) -> ServedVersion:
+    def find(self, selector: Selector) -> ServedVersion:
         """Without leasing it: only lookups keep a version."""
-        version = self._model.current if number is None else self._model.find(number)
+        name, number, base = selector
+        model = self._catalog.find(name)
+        version = model.find(number, base) if model else None
         if version is None:
             raise NotFound("that version is not held")
         return version
 
-    async def contents(self, version: int | None) -> Contents:
-        found = self.find(version)
+    async def contents(self, selector: Selector) -> Contents:
+        found = self.find(selector)
         return Contents(found.model, found.content_ids)
 
     async def rows(self, request: RowsRequest, context: CallContext) -> Received:
-        version = self._model.versions.get((request.version_uid, request.plan_id))
+        model = self._catalog.find(request.model)
+        version = model.versions.get((request.version_uid, request.plan_id)) if model else None
         if version is None or request.slot >= len(version.slots):
             raise Unavailable("no shard holds that slot of that version")
         call = Outgoing(METHOD_ROWS, request.SerializeToString(), context)

@@ -65,7 +65,7 @@ class LocalTables(Generic[R]):
             await finish(pooled, request, context)
             return pooled
 
-        signature, copies = request.signature(), self.cache.copies_for(options.version)
+        signature, copies = request.signature(), self.cache.copies_for(options[:3])
         # With nothing to offer, say nothing: a router may then use its own. But while ours are on
         # their way, it should not fetch the same rows again.
         nothing = b"" if self.cache.is_fetching else None
@@ -83,8 +83,7 @@ class LocalTables(Generic[R]):
         return pooled
 
     def _record(self, signature: Signature, request: Request, answer: Pooled) -> None:
-        has_new_keys = self.cache.demand.add(signature, request, answer)
-        if self.cache.answered(request.options.version, answer._version_uid) or has_new_keys:
+        if self.cache.answered(signature, request, answer):
             self._refresh_at = 0.0
         self._calls += 1
         is_due = self._calls >= _CALLS_BEFORE_FETCHING and time.monotonic() >= self._refresh_at

@@ -6,10 +6,11 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from shardbag.base.errors import Error, InvalidRequest
+from shardbag.base.errors import Error, InvalidRequest, NotFound
 from shardbag.messages.lookups import INT32, VALUE_TYPES
 from shardbag.model.schema import Dtype, row_bytes
 from shardbag.request.pooled import Floats, Group, Pooled, SequenceOutput, StoredForm
+from shardbag.request.request import Request
 from shardbag.transport.connection import Received
 from shardbag.transport.frames import raw_bytes
 from shardbag.transport.outbox import ReplyBody, pays_in_place, reply_in_place
@@ -18,13 +19,17 @@ from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16
 
 _DTYPES: dict[str, Dtype | None] = {"": None} | {name: name for name in get_args(Dtype)}
 _BYTE = np.dtype("u1")
+TOO_OLD_FOR_BASE = (
+    "this router or its shards are too old to know lines of versions, so base is not served"
+)
 
 
 class LookupReply:
     """A router's reply to one lookup. `call_id` is None if that came as a unary call."""
 
     def __init__(self, call_id: int | None) -> None:
-        self.is_variable = self.has_strings = False
+        self.request: Request | None = None
+        """Once it has been decoded."""
         self._call_id = call_id
         self._in_place: tuple[Floats, ReplyBody] | None = None
 
@@ -42,12 +47,11 @@ class LookupReply:
         if self._in_place is not None and self._in_place[0] is pooled.values:
             return self._in_place[1]
         # A unary response has to carry its sequences' rows itself.
-        return _encode_response(pooled, self._call_id is None, self.is_variable, self.has_strings)
+        assert self.request is not None
+        return _encode_response(pooled, self._call_id is None, self.request)
 
 
-def _encode_response(
-    pooled: Pooled, inline_sequences: bool, is_variable: bool, has_strings: bool
-) -> ReplyBody:
+def _encode_response(pooled: Pooled, inline_sequences: bool, request: Request) -> ReplyBody:
     """The response without its values, and the values."""
     groups, stored = pooled._groups, pooled._stored or {}
     rest = pb.LookupResponse(
@@ -58,13 +62,15 @@ def _encode_response(
         missing=pooled.missing,
         copies_used=pooled._copies_used,
     )
-    if has_strings:
+    if request.id_kinds is not None and request.id_kinds.strings:
         rest.has_checked_strings = True
+    if request.options.base is not None:
+        rest.base = request.options.base
     for name, counts in pooled._unknown.items() if pooled._unknown else ():
         rest.unknown.add(output=name, count=int(counts.sum()), in_each_bag=counts.tobytes())
     arrays = [pooled.values] if groups is None else []
     for outputs, features, values, dtype in groups or ():
-        names = features if is_variable else None
+        names = features if request.is_variable else None
         rest.groups.add(batch_size=len(values), outputs=outputs, features=names, stored_dtype=dtype)
         arrays.append(values)
     for name, (values, lengths) in pooled.sequences.items():
@@ -85,10 +91,12 @@ def _encode_outputs(keys: tuple[str, ...], dims: tuple[int, ...]) -> bytes:
     return pb.LookupResponse(keys=keys, dims=dims).SerializeToString()
 
 
-def decode_response(received: Received, batch_size: int, has_strings: bool = False) -> Pooled:
+def decode_response(received: Received, request: Request) -> Pooled:
     """Its arrays are views of the reply."""
     message = pb.LookupResponse.FromString(received.response)
-    if has_strings and not message.has_checked_strings:
+    if request.options.base is not None and not message.HasField("base"):
+        raise NotFound(TOO_OLD_FOR_BASE)
+    if request.id_kinds and request.id_kinds.strings and not message.has_checked_strings:
         raise InvalidRequest("the request has string keys, and this router is too old for them")
     dims, reader = message.dims[:], _Reader(received.data, VALUE_TYPES[message.value_type])
     groups, copies_used = [], message.copies_used
@@ -97,7 +105,7 @@ def decode_response(received: Received, batch_size: int, has_strings: bool = Fal
         matrix = reader.take(group.batch_size, [dims[output] for output in outputs], dtype)
         groups.append(Group(outputs, group.features[:], matrix, dtype))
     has_groups = bool(groups or copies_used)
-    values = reader.take(batch_size, [] if has_groups else dims, None)
+    values = reader.take(request.batch_size, [] if has_groups else dims, None)
     sequences, stored = {}, {}
     for sequence in message.sequences:
         lengths, dtype = np.frombuffer(sequence.lengths, INT32), _DTYPES[sequence.stored_dtype]

@@ -6,7 +6,7 @@ from shardbag.base.errors import InvalidRequest
 from shardbag.base.jagged import as_unsigned
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.id_kinds import IdKinds
-from shardbag.request.request import Limits, Options, Request
+from shardbag.request.request import Limits, Options, Request, check_selector
 from shardbag.transport.frames import array_field, array_from, field, parse
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
@@ -28,6 +28,7 @@ def encode_request(request: Request, copies: bytes | None = None) -> bytes:
             batch_size=request.batch_size,
             model=options.model,
             version=options.version,
+            base=options.base,
             tables=None if options.tables is None else pb.TableNames(names=options.tables),
             value_type=VALUE_TYPE_FLOAT16 if options.dtype == "fp16" else None,
             allow_partial=options.allow_partial,
@@ -75,6 +76,7 @@ def decode_request(data: bytes, limits: Limits) -> Request:
     options = Options(
         message.model or None,
         message.version if message.HasField("version") else None,
+        message.base if message.HasField("base") else None,
         # Cached routes keep these names, so repeats must not make the list long.
         tuple(dict.fromkeys(message.tables.names)) if message.HasField("tables") else None,
         "fp16" if message.value_type == VALUE_TYPE_FLOAT16 else "fp32",
@@ -82,6 +84,8 @@ def decode_request(data: bytes, limits: Limits) -> Request:
         accepts_blocks=message.accepts_blocks,
         copies=message.copies if message.accepts_blocks and message.HasField("copies") else None,
     )
+    if options.base is not None:
+        check_selector(options.version, options.base)
     parts, is_variable = [], False
     for tensor in tensors:
         batch = _decode_batch(tensor, size)

@@ -20,6 +20,7 @@ def encode_model(model: Model) -> pb.Model:
         version=model.version,
         version_uid=model.version_uid,
         requires=model.requires,
+        line_uid=model.line_uid,
         tables=list(map(_encode_table, model.tables)),
         outputs=[
             pb.Output(name=o.name, feature=o.feature, table=o.table.name, dim=o.table.embedding_dim)
@@ -44,7 +45,7 @@ def decode_model(message: pb.Model) -> Model:
     if plan.id != message.plan_id:
         raise InvalidModel(f"the pieces of plan {message.plan_id} do not match its id")
     identity = message.id, message.name, message.version, message.version_uid
-    return Model(*identity, schema, plan, tuple(message.requires))
+    return Model(*identity, schema, plan, tuple(message.requires), message.line_uid)
 
 
 def _encode_table(table: Table) -> pb.Table:

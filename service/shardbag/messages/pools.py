@@ -20,7 +20,9 @@ _IDS, _RAW_IDS = pb.Bags.IDS_FIELD_NUMBER, pb.Bags.RAW_IDS_FIELD_NUMBER
 
 
 def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
-    chunks: list[bytes | memoryview] = [_encode_target(model.version_uid, model.plan.id, slot)]
+    chunks: list[bytes | memoryview] = [
+        _encode_target(model.name, model.version_uid, model.plan.id, slot)
+    ]
     for _, bags in work:
         fields: list[bytes | memoryview] = [
             _encode_form(bags.pieces, bags.half, bags.sparse, bags.stored),
@@ -36,12 +38,16 @@ def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
 def encode_version_check(model: Model, slot: int) -> bytes:
     """One empty bag. A shard answers it only if it holds this version."""
     empty_bag = pb.PoolRequest(bags=[pb.Bags(pieces=bytes(4), lengths=bytes(4))])
-    return _encode_target(model.version_uid, model.plan.id, slot) + empty_bag.SerializeToString()
+    return (
+        _encode_target(model.name, model.version_uid, model.plan.id, slot)
+        + empty_bag.SerializeToString()
+    )
 
 
-@lru_cache(maxsize=256)
-def _encode_target(version_uid: str, plan_id: str, slot: int) -> bytes:
-    return pb.PoolRequest(version_uid=version_uid, plan_id=plan_id, slot=slot).SerializeToString()
+@lru_cache(maxsize=4096)
+def _encode_target(name: str, version_uid: str, plan_id: str, slot: int) -> bytes:
+    target = pb.PoolRequest(model=name, version_uid=version_uid, plan_id=plan_id, slot=slot)
+    return target.SerializeToString()
 
 
 @lru_cache(maxsize=1024)

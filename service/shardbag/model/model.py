@@ -26,6 +26,8 @@ class Model:
     schema: Schema
     plan: Plan
     requires: tuple[str, ...] = ()
+    line_uid: str = ""
+    """The same for all versions that one set of dense layers fits. Older servers give none."""
 
     @property
     def tables(self) -> tuple[Table, ...]:

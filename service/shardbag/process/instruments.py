@@ -5,7 +5,7 @@ times as long there (1.0 against 0.2 microseconds), and a lone lookup makes abou
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric
@@ -52,6 +52,10 @@ class Histogram(Collector):
         if value not in self._series:
             self._series[value] = Series(self._bounds)
         return self._series[value]
+
+    def keep_only(self, values: Iterable[str]) -> None:
+        """Exactly these label values have a series from now on."""
+        self._series = {value: self.series(value) for value in values}
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)

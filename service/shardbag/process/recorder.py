@@ -2,8 +2,12 @@
 
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry, Gauge, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from shardbag.base.context import CallContext
 from shardbag.process.instruments import SECONDS, Histogram
@@ -16,22 +20,28 @@ _LINES_PER_SECOND = 20
 _IDS_PER_LINE = 256
 
 
-class RequestRecorder:
+class RequestRecorder(Collector):
     """A server's request metrics, and its log of failed and slow requests, at a bounded rate."""
 
     def __init__(
-        self, prefix: str, registry: CollectorRegistry, queue: AdmissionQueue, slow: float
+        self,
+        prefix: str,
+        registry: CollectorRegistry,
+        queue: AdmissionQueue,
+        slow: float,
+        model_names: Callable[[], Collection[str]],
     ) -> None:
-        requests = Counter(
-            f"{prefix}_requests", "Requests, by outcome.", ["outcome"], registry=registry
-        )
-        self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        self._prefix, self._model_names = prefix, model_names
+        self._requests: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(OUTCOMES, 0))
+        """By model, and by outcome. A request that was for no served model counts under ""."""
+        registry.register(self)
         self._seconds = Histogram(
             registry,
             f"{prefix}_request_seconds",
             "From the arrival of a request until its answer is ready, for those that succeed.",
             SECONDS,
-        ).series()
+            "model",
+        )
         for name, text, read in (
             ("queued_requests", "Requests held now.", lambda: queue.requests),
             ("queued_bytes", "Bytes of the requests held now, with replies.", lambda: queue.bytes),
@@ -42,16 +52,34 @@ class RequestRecorder:
         self._slow_seconds = slow
         self._second = self._lines = self._unlogged = 0
 
+    def describe(self) -> list[Metric]:
+        return []  # So that registering does not collect.
+
+    def collect(self) -> Iterator[Metric]:
+        """Each served model has its series from the start, and a removed one loses them."""
+        names = set(self._model_names()) or {""}
+        names |= self._requests.keys() & {""}
+        for gone in self._requests.keys() - names:
+            del self._requests[gone]
+        self._seconds.keep_only(names)
+        family = CounterMetricFamily(
+            f"{self._prefix}_requests", "Requests, by outcome.", labels=["model", "outcome"]
+        )
+        for name in sorted(names):
+            for outcome, count in self._requests.get(name, dict.fromkeys(OUTCOMES, 0)).items():
+                family.add_metric([name, outcome], count)
+        yield family
+
     def succeeded(self, context: CallContext, count: int = 1) -> None:
         seconds = time.monotonic() - context.started
-        self._requests["ok"].inc(count)
-        self._seconds.observe(seconds)
+        self._requests[context.model]["ok"] += count
+        self._seconds.series(context.model).observe(seconds)
         if seconds >= self._slow_seconds:
             self._log("slow request", "ok", seconds, context)
 
     def failed(self, context: CallContext, error: BaseException, count: int = 1) -> None:
         seconds, outcome = time.monotonic() - context.started, outcome_of(error)
-        self._requests[outcome].inc(count)
+        self._requests[context.model][outcome] += count
         if outcome != "cancelled":
             cause = error if outcome == "internal" else None
             self._log(f"request failed: {message_of(error)}", outcome, seconds, context, cause)
@@ -78,6 +106,8 @@ class RequestRecorder:
             "outcome": outcome,
             "seconds": round(seconds, 6),
         }
+        if context.model:
+            fields["model"] = context.model
         if self._unlogged:
             fields["unlogged_before"], self._unlogged = self._unlogged, 0
         level = logging.WARNING if cause is None else logging.ERROR

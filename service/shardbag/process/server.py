@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
@@ -40,6 +40,7 @@ class Server:
         handler: Handler,
         max_request_bytes: int,
         why_unready: Callable[[], str],
+        model_names: Callable[[], Collection[str]] = tuple,
     ) -> None:
         self._settings, self._why_unready = settings, why_unready
         self.is_ready = asyncio.Event()
@@ -59,7 +60,7 @@ class Server:
             name, settings.max_queued_requests, settings.max_queued_bytes
         )
         self.recorder = RequestRecorder(
-            metric_prefix, self.registry, self.admission, settings.slow_seconds
+            metric_prefix, self.registry, self.admission, settings.slow_seconds, model_names
         )
 
         self.app = make_app(self.registry, self._unready)

@@ -12,7 +12,7 @@ from shardbag.base.numbers import as_count, as_integers, as_strings, as_weights,
 from shardbag.model.keys import hash_strings
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.id_kinds import IdKinds
-from shardbag.request.request import Options, ReplyDtype, Request
+from shardbag.request.request import Options, ReplyDtype, Request, check_selector
 
 
 class KeyedJaggedTensor(Protocol):
@@ -82,7 +82,15 @@ def _as_batches(
     return list(map(_as_batch, features if isinstance(features, list | tuple) else [features]))
 
 
-def make_options(model: Any, version: Any, tables: Any, dtype: Any, allow_partial: Any) -> Options:
+def make_options(
+    model: Any,
+    version: Any = None,
+    base: Any = None,
+    tables: Any = None,
+    dtype: Any = "fp32",
+    allow_partial: Any = False,
+) -> Options:
+    check_selector(version, base)
     if model is not None and not isinstance(model, str):
         raise InvalidRequest(f"model must be a name, not {model!r:.80}")
     if tables is not None and not (
@@ -96,6 +104,7 @@ def make_options(model: Any, version: Any, tables: Any, dtype: Any, allow_partia
     return Options(
         model or None,
         None if version is None else as_count(version, "version"),
+        None if base is None else as_count(base, "base"),
         None if tables is None else tuple(dict.fromkeys(tables)),
         dtype,
         allow_partial,

@@ -14,7 +14,7 @@ from shardbag.request.request import Request
 
 _FIELDS = (
     *("features", "weights", "inverse_indices", "batch_size"),
-    *("model", "version", "tables", "dtype", "allow_partial", "timeout"),
+    *("model", "version", "base", "tables", "dtype", "allow_partial", "timeout"),
 )
 _VALUES_PER_CHUNK = 8192
 
@@ -47,6 +47,7 @@ def request_from(fields: dict[str, Any]) -> Request:
     options = make_options(
         get("model"),
         get("version"),
+        get("base"),
         get("tables"),
         get("dtype", "fp32"),
         get("allow_partial", False),

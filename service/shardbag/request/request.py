@@ -10,6 +10,8 @@ from shardbag.request.id_kinds import IdKinds
 from shardbag.request.variable import InverseIndices
 
 ReplyDtype = Literal["fp32", "fp16"]
+Selector = tuple[str | None, int | None, int | None]
+"""The model, version and base that a lookup names: its `options[:3]`."""
 
 
 class Options(NamedTuple):
@@ -17,6 +19,7 @@ class Options(NamedTuple):
 
     model: str | None = None
     version: int | None = None
+    base: int | None = None
     tables: tuple[str, ...] | None = None
     dtype: ReplyDtype = "fp32"
     allow_partial: bool = False
@@ -27,6 +30,11 @@ class Options(NamedTuple):
     copies: bytes | None = None
     """The content ids of the tables that the caller pools itself. If this is set at all, no other
     process uses its copies, so with `b""` every row comes from the shards."""
+
+
+def check_selector(version: int | None, base: int | None) -> None:
+    if version is not None and base is not None:
+        raise InvalidRequest("give version, for exactly that one, or base, for its line; not both")
 
 
 class Signature(NamedTuple):

@@ -35,9 +35,11 @@ async def explain(router: Router, request: Request, context: CallContext) -> dic
     check_finite(pooled.values)
     if not request.parts:
         return {"version": pooled.version, "outputs": []}
-    options = request.options._replace(version=pooled.version, dtype="fp32", unpooled=True)
+    options = request.options._replace(
+        version=pooled.version, base=None, dtype="fp32", unpooled=True
+    )
     unpooled = Request(request.parts, request.batch_size, options, request.is_variable)
-    version = router.cluster.model.version_for(options)
+    version = router.cluster.catalog.model_for(options.model).version_for(options)
     route = version.route(request.signature())
     count = sum(shown[output.feature] * output.table.embedding_dim for output in route.outputs)
     if count > MAX_VALUES:

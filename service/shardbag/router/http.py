@@ -14,12 +14,15 @@ from starlette.types import Receive, Scope, Send
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest
 from shardbag.base.numbers import as_timeout
+from shardbag.cluster.report import summarize_models
 from shardbag.messages.models import as_json, encode_model
 from shardbag.model.model import Model
 from shardbag.planner.report import describe_plan
 from shardbag.process.http import BodyTooLarge, EncodedBody, Json
+from shardbag.request.features import make_options
 from shardbag.request.id_kinds import naming_strings
 from shardbag.request.json_lookup import read_fields, request_from, write_answer
+from shardbag.request.request import Options
 from shardbag.request.request import Request as Lookup
 from shardbag.request.request_ids import new_request_id
 from shardbag.router.explain import explain
@@ -27,6 +30,7 @@ from shardbag.router.page import page_response
 from shardbag.router.router import Router
 from shardbag.transport.admission import Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
+from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
 _DISCARD_SECONDS = 5
 
@@ -62,18 +66,29 @@ def add_routes(router: Router) -> None:
                 steps = await explain(router, request, context)
         return Json(steps, headers={"X-Request-Id": request_id})
 
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return Json({"models": list(map(as_json, summarize_models(router.cluster)))})
+
     @app.get("/v1/model")
-    async def model() -> Response:
-        return Json(_describe_model(router.model()))
+    async def model(http: Request) -> Response:
+        return Json(_describe_model(await router.model(_options_of(http))))
 
     @app.get("/v1/plan")
-    async def plan() -> Response:
-        served = router.model()
+    async def plan(http: Request) -> Response:
+        served = await router.model(_options_of(http))
         return Json(describe_plan(served.schema, served.plan))
 
     @app.get("/v1/shards")
-    async def shards() -> Response:
-        return Json(as_json(router.describe()))
+    async def shards(http: Request) -> Response:
+        return Json(as_json(router.describe(GetClusterRequest(model=_options_of(http).model))))
+
+
+def _options_of(http: Request) -> Options:
+    """From `?model=`, `?version=` and `?base=`."""
+    texts = [http.query_params.get(name) for name in ("version", "base")]
+    numbers = [int(text) if text and re.fullmatch("[0-9]{1,20}", text) else text for text in texts]
+    return make_options(http.query_params.get("model"), *numbers)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """The router's own metrics. Labels come from the model, never from a request."""
 
 from collections import Counter as Tally
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,9 @@ from prometheus_client.registry import Collector
 
 from shardbag.base.context import CallContext
 from shardbag.base.jagged import Integers
-from shardbag.cluster.cluster import Cluster
+from shardbag.cluster.catalog import Catalog
+from shardbag.cluster.served_model import ServedModel
+from shardbag.fanout.admitted import AdmittedRequest
 from shardbag.fanout.fanout import Observer
 from shardbag.local.cache import TableCache
 from shardbag.model.cost import expected_rows
@@ -21,12 +25,40 @@ from shardbag.process.instruments import SECONDS, SIZES, Histogram
 from shardbag.request.request import Request
 
 _BAGS_BEFORE_COUNTING = 2**18
+# Each metric's text, and its labels besides the model.
+_GAUGES = {
+    "shardbag_model_available": ["1 while every shard has a replica that holds the model."],
+    "shardbag_model_version": ["Served now."],
+    "shardbag_replicas": ["Responsive replicas of each shard.", "shard"],
+    "shardbag_table_bytes": ["Each table's bytes on each shard.", "table", "shard"],
+}
+_COUNTERS = {
+    "shardbag_feature_skipped_ids": [
+        "Ids that were dropped for lying outside a table with `ids: skip`.",
+        "feature",
+        "table",
+    ],
+    "shardbag_feature_unknown_keys": [
+        "Keys that a keyed table lacked, in lookups that were answered.",
+        "feature",
+        "table",
+    ],
+    "shardbag_feature_ids": ["The ids of each feature, in lookups that were answered.", "feature"],
+    "shardbag_feature_bags": [
+        "The bags of each feature, in lookups that were answered.",
+        "feature",
+    ],
+    "shardbag_feature_empty_bags": [
+        "The empty bags of each feature, in lookups that were answered.",
+        "feature",
+    ],
+}
 
 
 class RouterMetrics(Observer, Collector):
-    """Hears how lookups go, and reads the served version whenever Prometheus scrapes."""
+    """Hears how lookups go, and reads the served versions whenever Prometheus scrapes."""
 
-    def __init__(self, registry: CollectorRegistry, cluster: Cluster) -> None:
+    def __init__(self, registry: CollectorRegistry, catalog: Catalog) -> None:
         histogram = partial(Histogram, registry)
         stages = histogram("shardbag_stage_seconds", "Time in each stage.", SECONDS, "stage")
         self._stages = {
@@ -42,10 +74,9 @@ class RouterMetrics(Observer, Collector):
         )
         for reason in ("failover", "refused", "stalled", "hedge"):
             self._retries.labels(reason)
-        self._cluster = cluster
-        self._skipped: Tally[tuple[str, str]] = Tally()
-        self._unknown: Tally[tuple[str, str]] = Tally()
-        self._features = _FeatureCounts()
+        self._catalog = catalog
+        self._features: dict[str, _FeatureCounts] = defaultdict(_FeatureCounts)
+        """By model."""
         registry.register(self)
 
     def decoded(self, seconds: float) -> None:
@@ -57,57 +88,60 @@ class RouterMetrics(Observer, Collector):
     def retried(self, reason: str) -> None:
         self._retries.labels(reason).inc()
 
-    def skipped(self, feature: str, table: str, count: int) -> None:
-        self._skipped[feature, table] += count
+    def skipped(self, model: str, feature: str, table: str, count: int) -> None:
+        self._features[model].skipped[feature, table] += count
 
-    def unknown(self, feature: str, table: str, count: int) -> None:
-        self._unknown[feature, table] += count
+    def unknown(self, model: str, feature: str, table: str, count: int) -> None:
+        self._features[model].unknown[feature, table] += count
 
-    def merged(self, request: Request, context: CallContext) -> None:
+    def merged(self, request: AdmittedRequest, context: CallContext) -> None:
         for stage, seconds in context.stage_seconds.items():
             self._stages[stage].observe(seconds)
         self._samples.observe(request.batch_size)
         self._requests.observe(len(context.request_ids))
-        self._features.add(request)
+        self._features[request.version.model.name].add(request)
 
     def collect(self) -> Iterator[Metric]:
-        if (current := self._cluster.model.current) is None:
+        models = self._catalog.by_name()
+        for removed in self._features.keys() - models.keys():
+            del self._features[removed]
+        families = {
+            name: kind(name, text, labels=["model", *labels])
+            for kind, metrics in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS))
+            for name, (text, *labels) in metrics.items()
+        }
+        for model_name, served in models.items():
+            for name, value, *labels in self._samples_of(served):
+                families[name].add_metric([model_name, *labels], value)
+        if models:
+            yield from families.values()
+
+    def _samples_of(self, served: ServedModel) -> Iterator[tuple[Any, ...]]:
+        """A metric's name, its value, and its labels besides the model."""
+        yield "shardbag_model_available", bool(served.current and served.current.is_complete)
+        if (current := served.current) is None:
             return
-        model = current.model
-        version = GaugeMetricFamily("shardbag_model_version", "Served now.", labels=["model"])
-        version.add_metric([model.name], model.version)
-        replicas = GaugeMetricFamily(
-            "shardbag_replicas", "Responsive replicas of each shard.", labels=["shard"]
-        )
+        model, counts = current.model, self._features[current.model.name]
+        yield "shardbag_model_version", model.version
         for slot, connections in enumerate(current.slots):
-            replicas.add_metric([str(slot)], sum(not each.is_stalled for each in connections))
+            yield "shardbag_replicas", sum(not each.is_stalled for each in connections), str(slot)
         held: Tally[tuple[str, str]] = Tally()
         for piece in model.pieces:
             table = model.schema.by_name[piece.table]
             held[piece.table, str(piece.shard)] += expected_rows(table, piece) * table.row_bytes
-        planned = GaugeMetricFamily(
-            "shardbag_table_bytes", "Each table's bytes on each shard.", labels=["table", "shard"]
-        )
         for labels, size in held.items():
-            planned.add_metric(labels, size)
-        skipped = CounterMetricFamily(
-            "shardbag_feature_skipped_ids",
-            "Ids that were dropped for lying outside a table with `ids: skip`.",
-            labels=["feature", "table"],
-        )
-        unknown = CounterMetricFamily(
-            "shardbag_feature_unknown_keys",
-            "Keys that a keyed table lacked, in lookups that were answered.",
-            labels=["feature", "table"],
-        )
+            yield "shardbag_table_bytes", size, *labels
         for output in model.schema.outputs:
             labels = output.feature, output.table.name
             if output.table.id_policy.drops_ids:
-                skipped.add_metric(labels, self._skipped[labels])
+                yield "shardbag_feature_skipped_ids", counts.skipped[labels], *labels
             if output.table.keyed:
-                unknown.add_metric(labels, self._unknown[labels])
-        yield from (version, replicas, planned, skipped, unknown)
-        yield from self._features.collect(list(model.schema.tables_of))
+                yield "shardbag_feature_unknown_keys", counts.unknown[labels], *labels
+        totals = counts.totals()
+        for feature in model.schema.tables_of:
+            row = totals.get(feature, (0, 0, 0))
+            for name, total in zip(("ids", "bags", "empty_bags"), row, strict=True):
+                yield f"shardbag_feature_{name}", int(total), feature
 
 
 class LocalTableMetrics(Collector):
@@ -132,9 +166,11 @@ class LocalTableMetrics(Collector):
 
 
 class _FeatureCounts:
-    """Ids, bags and empty bags by feature. Small requests are counted many at a time."""
+    """One model's counts by feature. Small requests are counted many at a time."""
 
     def __init__(self) -> None:
+        self.skipped: Tally[tuple[str, str]] = Tally()
+        self.unknown: Tally[tuple[str, str]] = Tally()
         self._uncounted: dict[tuple[str, ...], list[Integers]] = {}
         self._uncounted_bags = 0
         self._totals: dict[str, NDArray[np.int64]] = {}
@@ -155,11 +191,7 @@ class _FeatureCounts:
                 self._totals[key] = self._totals.get(key, 0) + row
         self._uncounted, self._uncounted_bags = {}, 0
 
-    def collect(self, features: list[str]) -> Iterator[Metric]:
+    def totals(self) -> dict[str, NDArray[np.int64]]:
+        """Each feature's ids, bags and empty bags."""
         self._count()
-        for column, name in enumerate(("ids", "bags", "empty_bags")):
-            text = f"The {name.replace('_', ' ')} of each feature, in lookups that were answered."
-            counter = CounterMetricFamily(f"shardbag_feature_{name}", text, labels=["feature"])
-            for feature in features:
-                counter.add_metric([feature], int(self._totals.get(feature, (0, 0, 0))[column]))
-            yield counter
+        return self._totals

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from shardbag.messages.rows import MAX_ROW_BYTES
 from shardbag.model.model import Model
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
+from shardbag.request.features import make_options
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Options, Request
 from shardbag.request.request_ids import new_request_id
@@ -54,6 +56,7 @@ class Router:
     ) -> None:
         self.limits = limits
         self.cluster = Cluster(settings.security, transport, self._cluster_changed)
+        self._catalog = self.cluster.catalog
         self.server = Server(
             "the router",
             settings,
@@ -62,11 +65,12 @@ class Router:
             unary=_UNARY,
             handler=self._handle,
             max_request_bytes=limits.max_request_bytes,
-            why_unready=self.cluster.model.problem,
+            why_unready=self._catalog.problem,
+            model_names=self._catalog.by_name,
         )
-        self._metrics = RouterMetrics(self.server.registry, self.cluster)
+        self._metrics = RouterMetrics(self.server.registry, self._catalog)
         self._fanout = Fanout(self.cluster, limits, self._metrics)
-        self._rows = ShardRows(self.cluster.model)
+        self._rows = ShardRows(self._catalog)
         self._local = LocalTables(self._fanout.lookup, self._rows, local_bytes)
         self.server.registry.register(LocalTableMetrics(self._local.cache))
         self._batcher = Batcher(self._local.lookup, combine_admitted)
@@ -79,30 +83,39 @@ class Router:
             self._local.close()
             await self.cluster.close()
 
-    def model(self, name: str | None = None, version: int | None = None) -> Model:
-        return self.cluster.model.version_for(Options(name, version)).model
+    async def model(self, options: Options) -> Model:
+        """The version that a lookup with these options would get."""
+        await self.cluster.poll_for(options)
+        version = self._catalog.model_for(options.model).version_for(options)
+        return replace(version.model, line_uid=version.line_uid)
 
-    def describe(self) -> embeddings_pb2.Cluster:
-        return describe_cluster(self.cluster, self.limits)
+    def describe(self, wanted: embeddings_pb2.GetClusterRequest) -> embeddings_pb2.Cluster:
+        return describe_cluster(self.cluster, self.limits, wanted)
 
     async def lookup(
         self, decode: Callable[[], Request], size: int, context: CallContext, place: Reservation
     ) -> Pooled:
         """Run one request of `size` bytes, whichever front it came through."""
         started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
-        count = len(context.request_ids)
+        count, catalog = len(context.request_ids), self._catalog
         try:
+            context.model = "" if catalog.is_root else catalog.label_for(None)
             admission.check(size)  # Before any work, so that refusing stays cheap.
             request = decode()
-            if request.options.version is not None:
-                admission.enter(size)  # It may wait here, and no queue is without a bound.
+            if self.cluster.lacks(request.options):
+                # It waits here, and no queue is without a bound.
+                sharer = "" if catalog.are_several else None
+                admission.enter(size, sharer)
                 try:
-                    await self.cluster.poll_for_version(request.options.version)
+                    await self.cluster.poll_for(request.options)
                 finally:
-                    admission.leave(size)
-            if request.parts or self.cluster.model.current is not None:
+                    admission.leave(size, sharer)
+            if catalog.is_root:
+                context.model = catalog.label_for(request.options.model)
+            if request.parts or catalog.has_served:
                 admitted = self._fanout.admit(request)
-                place.take(admission, size + admitted.reply_bytes)
+                sharer = context.model if catalog.are_several else None
+                place.take(admission, size + admitted.reply_bytes, sharer)
                 self._metrics.decoded(time.monotonic() - started)
                 pooled = await self._batcher.lookup(admitted, context)
             else:
@@ -119,8 +132,9 @@ class Router:
 
     def _dense_before_any_model(self, request: Request) -> Pooled:
         self.limits.check_sizes(request.batch_size, 0, 0)
-        if request.options.version is not None:
-            raise NotFound(f"version {request.options.version} is not held; no version is yet")
+        for number in request.options.version, request.options.base:
+            if number is not None:
+                raise NotFound(f"version {number} is not held; no version is yet")
         dtype = np.float16 if request.options.dtype == "fp16" else np.float32
         return Pooled([], [], np.empty((request.batch_size, 0), dtype), 0, [], {})
 
@@ -128,15 +142,11 @@ class Router:
         if call.method == stream_pb2.METHOD_LOOKUP:
             return await self._answer_lookup(call)
         if call.method == stream_pb2.METHOD_GET_MODEL:
-            wanted = parse(embeddings_pb2.GetModelRequest, call.request)
-            version = wanted.version if wanted.HasField("version") else None
-            if version is not None:
-                await self.cluster.poll_for_version(version)
-            return ReplyBody(
-                encode_model(self.model(wanted.model or None, version)).SerializeToString()
-            )
+            options = _options_of(parse(embeddings_pb2.GetModelRequest, call.request))
+            return ReplyBody(encode_model(await self.model(options)).SerializeToString())
         if call.method == stream_pb2.METHOD_GET_CLUSTER:
-            return ReplyBody(self.describe().SerializeToString())
+            wanted = parse(embeddings_pb2.GetClusterRequest, call.request)
+            return ReplyBody(self.describe(wanted).SerializeToString())
         if call.method == stream_pb2.METHOD_CONTENTS:
             return ReplyBody(self._contents(parse(GetContentsRequest, call.request)))
         if call.method == stream_pb2.METHOD_ROWS:
@@ -151,15 +161,13 @@ class Router:
         context.allocate_answer = reply.allocate
 
         def decode() -> Request:
-            request = decode_request(call.request, self.limits)
-            reply.is_variable = request.is_variable
-            reply.has_strings = request.id_kinds is not None and bool(request.id_kinds.strings)
-            return request
+            reply.request = decode_request(call.request, self.limits)
+            return reply.request
 
         return reply.encode(await self.lookup(decode, len(call.request), context, call.reservation))
 
     def _contents(self, wanted: GetContentsRequest) -> bytes:
-        version = self._rows.find(wanted.version if wanted.HasField("version") else None)
+        version = self._rows.find(_options_of(wanted)[:3])
         is_known = wanted.description_id and wanted.description_id == version.description_id
         return Contents(
             content_ids=version.content_ids,
@@ -170,5 +178,10 @@ class Router:
         ).SerializeToString()
 
     def _cluster_changed(self) -> None:
-        if self.cluster.model.current is not None:
+        if not self.server.is_ready.is_set() and self._catalog.is_ready():
             self.server.is_ready.set()
+
+
+def _options_of(wanted: embeddings_pb2.GetModelRequest | GetContentsRequest) -> Options:
+    version = wanted.version if wanted.HasField("version") else None
+    return make_options(wanted.model, version, wanted.base if wanted.HasField("base") else None)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidModel
+from shardbag.model.line import Line
 from shardbag.store.backends.interface import Files
-from shardbag.store.manifest import FORMAT, decode_signed, signed
+from shardbag.store.manifest import FORMAT, decode_line, decode_signed, encode_line, signed
 
 _FOLDER = "activations"
 
@@ -27,6 +28,8 @@ class Activation(NamedTuple):
     version: int
     is_pinned: bool
     uid: str
+    kept: tuple[str, ...] = ()
+    """The uids of the lines whose newest versions are to be held as well."""
 
     @property
     def id(self) -> VersionId:
@@ -48,6 +51,10 @@ class ActivationRecord:
     """Versions that a prune is removing. It says so here first, so that nobody pins one."""
     pinned_uid: str = ""
     """Empty in a record that an older release wrote."""
+    kept: tuple[str, ...] = ()
+    """The uids of the lines that `shardbag keep` has marked."""
+    pinned_line: Line | None = None
+    """With the numbers after the pinned version too, whose manifests may be pruned."""
 
 
 class ActivationLog:
@@ -78,6 +85,10 @@ class ActivationLog:
         fields = {"epoch": record.epoch, "pinned": record.pinned, "retired": record.retired}
         if record.pinned_uid:
             fields["pinned_uid"] = record.pinned_uid
+        if record.kept:
+            fields["kept"] = record.kept
+        if record.pinned_line:
+            fields["pinned_line"] = encode_line(record.pinned_line)
         # The uid tells two writers' records apart, even if they decided the same.
         content = signed({"format": FORMAT, "requires": [], "uid": uuid.uuid4().hex} | fields)
         return self._files.create(_name(record.number), content)
@@ -87,7 +98,9 @@ class ActivationLog:
         try:
             fields = decode_signed(text)
             retired, uid = tuple(fields["retired"]), fields.get("pinned_uid", "")
-            return ActivationRecord(number, fields["epoch"], fields["pinned"], retired, uid)
+            line = decode_line(fields["pinned_line"]) if "pinned_line" in fields else None
+            pinned, kept = fields["pinned"], tuple(fields.get("kept", ()))
+            return ActivationRecord(number, fields["epoch"], pinned, retired, uid, kept, line)
         except (InvalidModel, KeyError) as error:
             raise InvalidModel(
                 f"cannot use {self._files.describe(_name(number))}: {error}; "

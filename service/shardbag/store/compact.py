@@ -49,7 +49,7 @@ def _append(
     """Adds a version whose rows are those of `equal`."""
 
     def lineage() -> Lineage:
-        return Lineage(parent, is_behind=bool(_updates_since(directory, equal)))
+        return Lineage(parent, bool(_updates_since(directory, equal)), same_rows_as=equal)
 
     return directory.append(equal.schema, tensors, lineage)
 
@@ -58,8 +58,8 @@ def _updates_since(directory: ModelDirectory, folded: Manifest) -> list[Manifest
     chain = directory.chain(directory.newest().version)
     if all(link.uid != folded.uid for link in chain):
         raise InvalidModel(
-            f"the full version {chain[0].version} was added to {directory} meanwhile, "
-            "so this compaction was dropped"
+            f"the full version {chain[0].version} was added to {directory}, or a version was "
+            "reverted, meanwhile, so this compaction was dropped"
         )
     return [link for link in chain if link.version > folded.version]
 

@@ -3,6 +3,7 @@
 import math
 import re
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.model.id_map import IdMap
+from shardbag.model.line import Line
 from shardbag.model.schema import Schema
 from shardbag.store.activations import Activation, ActivationLog, ActivationRecord, VersionId
 from shardbag.store.backends.interface import open_files
@@ -33,6 +35,16 @@ class Lineage:
 
     parent: Manifest | None = None
     is_behind: bool = False
+    same_rows_as: Manifest | None = None
+    """For a compaction: the version that it folds, whose line it stays in."""
+
+
+def line_of_chain(chain: Sequence[Manifest], before: Line | None = None) -> Line:
+    """The line of the last link. `before` is that of the first link's parent, if it has one."""
+    line = before or Line(chain[0].uid, ())
+    for link in chain:
+        line = link.line or line.with_version(link.version)
+    return line
 
 
 class ModelDirectory:
@@ -52,7 +64,7 @@ class ModelDirectory:
 
     def versions(self) -> list[int]:
         """The versions that have a manifest, oldest first."""
-        return [number for number in self._numbers() if self.files.exists(f"{number}/{MANIFEST}")]
+        return [number for number in self.numbers() if self.files.exists(f"{number}/{MANIFEST}")]
 
     def manifest(self, version: int) -> Manifest:
         manifest = self._read(version)
@@ -79,21 +91,28 @@ class ModelDirectory:
         record = self.records.latest()
         if record.pinned is not None:
             uid = record.pinned_uid or self._uid_of(record.pinned)
-            return Activation(record.epoch, record.pinned, True, uid)
+            return Activation(record.epoch, record.pinned, True, uid, record.kept)
         number, uid = self._newest_version()
-        return Activation(record.epoch, number, False, uid)
+        return Activation(record.epoch, number, False, uid, record.kept)
 
     def activate(self, version: int | None) -> Activation:
         """Pin a version, or with None follow the newest again."""
         while True:
             last = self.records.latest()
-            number, uid = self._newest_version() if version is None else self._to_pin(version, last)
-            pinned_uid = "" if version is None else uid
-            record = ActivationRecord(
-                last.number + 1, last.epoch + 1, version, last.retired, pinned_uid
-            )
-            if self.records.append(record):
-                return Activation(record.epoch, number, version is not None, uid)
+            if version is None:
+                (number, uid), line = self._newest_version(), None
+            else:
+                pinned = self.whole_chain(version, last)[-1]
+                number, uid, line = version, pinned.uid, self._whole_line(pinned, self.numbers())
+            pin = version, last.retired, "" if version is None else uid, last.kept, line
+            if self.records.append(ActivationRecord(last.number + 1, last.epoch + 1, *pin)):
+                return Activation(last.epoch + 1, number, version is not None, uid, last.kept)
+
+    def line_of(self, manifest: Manifest) -> Line:
+        """As far as this version. Where no line is recorded, a full version starts one."""
+        if manifest.line:
+            return manifest.line
+        return line_of_chain(self.chain(manifest.version))
 
     def chain(self, version: int) -> list[Manifest]:
         """The full version that this one builds on, then each row update up to this one."""
@@ -157,10 +176,11 @@ class ModelDirectory:
             draft.write(file, writer.stream())
             while True:
                 # A pinned number stays taken, even if its folder was deleted.
-                version = max([*self._numbers(), self._pinned_number()]) + 1
+                version = max([*(numbers := self.numbers()), self._pinned_number()]) + 1
                 model_id, name = self._identity()
                 chosen = lineage()
-                parent = chosen.parent
+                parent, source = chosen.parent, chosen.same_rows_as or chosen.parent
+                line = self._whole_line(source, numbers) if source else Line(uid, ())
                 manifest = Manifest(
                     model_id=model_id,
                     name=name,
@@ -173,28 +193,41 @@ class ModelDirectory:
                     parent_version=parent.version if parent else None,
                     requires=requirements(schema, is_update=parent is not None),
                     is_behind=chosen.is_behind,
+                    line=line.with_version(version),
                 )
                 if draft.commit(version, encode_manifest(manifest)):
                     return manifest
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        """Meanwhile, a prune spares the newest version, and all that follow it."""
-        with self.files.draft(uuid.uuid4().hex, self._newest_version().number, 0):
+    def holding(self, version: int | None = None) -> Iterator[None]:
+        """Meanwhile, a prune spares this version, by default the newest, and all that follow it."""
+        newest = self._newest_version().number
+        with self.files.draft(uuid.uuid4().hex, min(max(version or newest, 1), newest), 0):
             yield
+
+    def _whole_line(self, member: Manifest, numbers: list[int]) -> Line:
+        """Its line with the later versions too, all of which the last of them lists."""
+        line, others = self.line_of(member), list[Line]()
+        for number in reversed(numbers[bisect_right(numbers, member.version) :]):
+            if not any(other.has(number) for other in others):
+                with suppress(InvalidModel):
+                    others.append(self.line_of(self._read(number)))
+                    if others[-1].uid == line.uid:
+                        return line.with_runs(others[-1].runs)
+        return line
 
     def _find_newest(self) -> VersionId:
         """Number 0 if there is none."""
         while True:
-            numbers = self._numbers()
+            numbers = self.numbers()
             try:
                 if version := next(filter(None, map(self._as_newest, reversed(numbers))), None):
                     return version
             except InvalidModel:
-                if self._numbers() == numbers:
+                if self.numbers() == numbers:
                     raise
             else:
-                if self._numbers() == numbers:  # Else a prune may have removed what we listed.
+                if self.numbers() == numbers:  # Else a prune may have removed what we listed.
                     return VersionId(0, "")
 
     def _as_newest(self, version: int) -> VersionId | None:
@@ -229,7 +262,8 @@ class ModelDirectory:
             "make one with `shardbag import`"
         )
 
-    def _to_pin(self, version: int, last: ActivationRecord) -> VersionId:
+    def whole_chain(self, version: int, last: ActivationRecord) -> list[Manifest]:
+        """Refuses a version that lacks a file, or that a prune is removing."""
         if version in last.retired or not self.files.exists(f"{version}/{MANIFEST}"):
             newest = self._newest_version().number
             raise InvalidModel(
@@ -239,7 +273,7 @@ class ModelDirectory:
         chain = self.chain(version)
         for link in chain:
             self.check_size(link)
-        return VersionId(version, chain[-1].uid)
+        return chain
 
     def _parent(self, child: Manifest) -> Manifest:
         assert child.parent and child.parent_version
@@ -254,7 +288,7 @@ class ModelDirectory:
         self._by_uid[parent.uid] = parent = replace(parent, schema=child.schema)
         return parent
 
-    def _numbers(self) -> list[int]:
+    def numbers(self) -> list[int]:
         """Every number that is taken, also by a folder that is still being copied in."""
         return sorted(
             int(name) for name in self.files.entries() if re.fullmatch(r"[1-9][0-9]*", name)
@@ -274,7 +308,7 @@ class ModelDirectory:
 
     def _first_readable(self) -> Manifest | None:
         """The oldest version says which model this is. Damage to it must not block later ones."""
-        for version in self._numbers():
+        for version in self.numbers():
             with suppress(InvalidModel):
                 return self._read(version)
         return None

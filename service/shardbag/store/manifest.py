@@ -11,6 +11,7 @@ from typing import Any
 from shardbag.base.errors import InvalidModel
 from shardbag.model.keyed import Keyed
 from shardbag.model.keys import directory_bits
+from shardbag.model.line import Line
 from shardbag.model.model import UNDERSTOOD
 from shardbag.model.schema import Schema, Table
 
@@ -120,6 +121,8 @@ class Manifest:
     Later versions may build on it, but it never counts as the newest.
     """
     format: int = FORMAT
+    line: Line | None = None
+    """With this version and all earlier ones in it. Release 0.1.0 recorded none."""
 
     @property
     def data_path(self) -> str:
@@ -153,7 +156,22 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "size": data.size,
         "block_bytes": data.block_bytes,
     }
+    if manifest.line:
+        fields["line"] = encode_line(manifest.line)
     return signed(fields | {"tables": [_entry(table, data) for table in manifest.schema.tables]})
+
+
+def encode_line(line: Line) -> dict[str, Any]:
+    return {"version": line.first, "uid": line.uid, "numbers": line.runs}
+
+
+def decode_line(fields: Any) -> Line:
+    runs = tuple(
+        _items({"numbers": run}, "numbers", int) for run in _items(fields, "numbers", list)
+    )
+    if not runs or any(len(run) != 2 for run in runs):
+        raise InvalidModel("it is damaged: its line has no valid 'numbers'")
+    return Line(_field(fields, "uid", str), runs)
 
 
 def _entry(table: Table, data: DataFile) -> dict[str, Any]:
@@ -209,7 +227,8 @@ def decode_manifest(text: bytes) -> Manifest:
     values = {name: _field(fields, name, kind) for name, kind in _MANIFEST_FIELDS.items()}
     values["requires"] = tuple(values["requires"])
     data = _data_file(_field(fields, "data", dict), entries)
-    manifest = Manifest(schema=schema, data=data, **values)
+    line = decode_line(fields["line"]) if "line" in fields else None
+    manifest = Manifest(schema=schema, data=data, line=line, **values)
     if manifest.parent is None:
         _field(fields, "parent_version", type(None))
     elif not 0 < _field(fields, "parent_version", int) < manifest.version:

@@ -5,12 +5,14 @@ from dataclasses import replace
 from shardbag.base.errors import InvalidModel
 from shardbag.store.activations import ActivationRecord
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import line_heads
 from shardbag.store.manifest import Manifest
 
 
 def prune(directory: ModelDirectory, keep: int) -> list[int]:
-    """Keeps the newest `keep` versions, a pinned one, and all that those build on.
+    """Keeps the newest `keep` versions, a pinned one, and each kept line's newest.
 
+    All that those build on stay too.
     Returns the numbers of the removed ones. The highest always stays, so none is used again.
     """
     if keep < 1:
@@ -54,7 +56,12 @@ def _choose(
     listed = directory.versions()
     oldest = _nth_newest(directory, [v for v in listed if v not in record.retired], keep)
     oldest = min([oldest, *directory.files.floors()])
-    old = {version for version in listed if version < oldest and version != record.pinned}
+    heads = line_heads(directory) if record.kept else ()
+    spared = {
+        record.pinned,
+        *(head.newest.number for head in heads if head.line.uid in record.kept),
+    }
+    old = {version for version in listed if version < oldest and version not in spared}
     roots = set(directory.versions()) - old - set(record.retired)
 
     kept: dict[int, Manifest] = {}

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardbag.base.errors import InvalidModel
 from shardbag.client.sync_client import Client
+from shardbag.request.request import Selector
 from shardbag.torch.collection import Collection, is_sharded, label, lineage
 from shardbag.torch.example import as_arguments
 from shardbag.torch.finding import find_modules, match_names, name_tables
@@ -24,10 +25,13 @@ from shardbag.torch.subclass_probe import check_subclass
 
 
 def attach(
-    model: nn.Module,
-    address: str | Sequence[str] | Client,
+    module: nn.Module | None = None,
+    /,
+    address: str | Sequence[str] | Client | None = None,
     *,
+    model: str | nn.Module | None = None,
     version: int | None = None,
+    base: int | None = None,
     exclude: Sequence[str] = (),
     example: Any = None,
     report: Callable[[MoveReport], object] | None = None,
@@ -38,16 +42,33 @@ def attach(
     If any served table differs from the model's, nothing is swapped. Attach again to move to
     another address or version.
 
-    `address` is a router's, or a `Client` with options of your own. Without `version`, each
-    forward pass uses the current one. `exclude` lists the paths of modules that stay local.
+    `address` is a router's, or a `Client` with options of your own. `model` names one of a
+    root's models. With `base`, the version that the dense layers were exported with, each forward
+    pass uses the newest version of that line. With `version` it uses exactly that one, and with
+    neither the newest of all. `exclude` lists the paths of modules that stay local.
 
     `example` is a tuple of arguments for the model, which is run on them once. A forward pass
     then makes one call for the lookups of all its modules. `report`, such as `print`, is given
     what was moved and what was left.
     """
+    if module is None and isinstance(model, nn.Module):  # Called as attach(model=module, ...).
+        module, model = model, None
+    if module is None or address is None or isinstance(model, nn.Module):
+        raise TypeError("attach takes one module and an address; model= is a served model's name")
+    return _attach(module, address, (model, version, base), exclude, example, report)
+
+
+def _attach(
+    model: nn.Module,
+    address: str | Sequence[str] | Client,
+    selector: Selector,
+    exclude: Sequence[str],
+    example: Any,
+    report: Callable[[MoveReport], object] | None,
+) -> nn.Module:
     found = find_modules(model, exclude)
     remotes = [_stand_in(each.what) for each in found]
-    _bind([remote for remote in remotes if remote.tables], address, version, exclude)
+    _bind([remote for remote in remotes if remote.tables], address, selector, exclude)
     served = {
         each.what.path: remote.binding.tables
         for each, remote in zip(found, remotes, strict=True)
@@ -82,13 +103,13 @@ def attach(
 def _bind(
     remotes: list[Remote],
     address: str | Sequence[str] | Client,
-    version: int | None,
+    selector: Selector,
     exclude: Sequence[str],
 ) -> None:
     """Binds all of them, or none."""
     if not remotes:
         return
-    service = Service(address if isinstance(address, Client) else Client(address), version)
+    service = Service(address if isinstance(address, Client) else Client(address), selector)
     served = service.first
     names = match_names(name_tables(remotes), served.schema, exclude, repr(served.name))
     bindings = [

@@ -25,23 +25,23 @@ _sym_db = _symbol_database.Default()
 from shardbag.v1 import model_pb2 as shardbag_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/copies.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\"N\n\x12GetContentsRequest\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\x0e\x64\x65scription_id\x18\x02 \x01(\tB\n\n\x08_version\"\x80\x01\n\x08\x43ontents\x12\x13\n\x0b\x63ontent_ids\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x03 \x01(\t\x12\x16\n\x0e\x64\x65scription_id\x18\x04 \x01(\t\x12!\n\x05model\x18\x05 \x01(\x0b\x32\x12.shardbag.v1.Model\"\x91\x01\n\x0bRowsRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12%\n\x06ranges\x18\x04 \x03(\x0b\x32\x15.shardbag.v1.RowRange\x12\'\n\x06wanted\x18\x05 \x01(\x0e\x32\x17.shardbag.v1.RowsWanted\"I\n\x08RowRange\x12\r\n\x05piece\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x11\n\tsince_uid\x18\x04 \x01(\t\"/\n\x0cRowsResponse\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x0f\n\x07\x64\x65leted\x18\x02 \x03(\x12*P\n\nRowsWanted\x12\x14\n\x10ROWS_WANTED_ROWS\x10\x00\x12\x14\n\x10ROWS_WANTED_KEYS\x10\x01\x12\x16\n\x12ROWS_WANTED_COUNTS\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/copies.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\"y\n\x12GetContentsRequest\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\x0e\x64\x65scription_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\x04\x62\x61se\x18\x04 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_versionB\x07\n\x05_base\"\x80\x01\n\x08\x43ontents\x12\x13\n\x0b\x63ontent_ids\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x03 \x01(\t\x12\x16\n\x0e\x64\x65scription_id\x18\x04 \x01(\t\x12!\n\x05model\x18\x05 \x01(\x0b\x32\x12.shardbag.v1.Model\"\xa0\x01\n\x0bRowsRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12%\n\x06ranges\x18\x04 \x03(\x0b\x32\x15.shardbag.v1.RowRange\x12\'\n\x06wanted\x18\x05 \x01(\x0e\x32\x17.shardbag.v1.RowsWanted\x12\r\n\x05model\x18\x06 \x01(\t\"I\n\x08RowRange\x12\r\n\x05piece\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x11\n\tsince_uid\x18\x04 \x01(\t\"/\n\x0cRowsResponse\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x0f\n\x07\x64\x65leted\x18\x02 \x03(\x12*P\n\nRowsWanted\x12\x14\n\x10ROWS_WANTED_ROWS\x10\x00\x12\x14\n\x10ROWS_WANTED_KEYS\x10\x01\x12\x16\n\x12ROWS_WANTED_COUNTS\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardbag.v1.copies_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROWSWANTED']._serialized_start=549
-  _globals['_ROWSWANTED']._serialized_end=629
+  _globals['_ROWSWANTED']._serialized_start=607
+  _globals['_ROWSWANTED']._serialized_end=687
   _globals['_GETCONTENTSREQUEST']._serialized_start=66
-  _globals['_GETCONTENTSREQUEST']._serialized_end=144
-  _globals['_CONTENTS']._serialized_start=147
-  _globals['_CONTENTS']._serialized_end=275
-  _globals['_ROWSREQUEST']._serialized_start=278
-  _globals['_ROWSREQUEST']._serialized_end=423
-  _globals['_ROWRANGE']._serialized_start=425
-  _globals['_ROWRANGE']._serialized_end=498
-  _globals['_ROWSRESPONSE']._serialized_start=500
-  _globals['_ROWSRESPONSE']._serialized_end=547
+  _globals['_GETCONTENTSREQUEST']._serialized_end=187
+  _globals['_CONTENTS']._serialized_start=190
+  _globals['_CONTENTS']._serialized_end=318
+  _globals['_ROWSREQUEST']._serialized_start=321
+  _globals['_ROWSREQUEST']._serialized_end=481
+  _globals['_ROWRANGE']._serialized_start=483
+  _globals['_ROWRANGE']._serialized_end=556
+  _globals['_ROWSRESPONSE']._serialized_start=558
+  _globals['_ROWSRESPONSE']._serialized_end=605
 # @@protoc_insertion_point(module_scope)

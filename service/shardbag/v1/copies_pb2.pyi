@@ -17,12 +17,16 @@ ROWS_WANTED_KEYS: RowsWanted
 ROWS_WANTED_COUNTS: RowsWanted
 
 class GetContentsRequest(_message.Message):
-    __slots__ = ("version", "description_id")
+    __slots__ = ("version", "description_id", "model", "base")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     version: int
     description_id: str
-    def __init__(self, version: _Optional[int] = ..., description_id: _Optional[str] = ...) -> None: ...
+    model: str
+    base: int
+    def __init__(self, version: _Optional[int] = ..., description_id: _Optional[str] = ..., model: _Optional[str] = ..., base: _Optional[int] = ...) -> None: ...
 
 class Contents(_message.Message):
     __slots__ = ("content_ids", "version", "version_uid", "description_id", "model")
@@ -39,18 +43,20 @@ class Contents(_message.Message):
     def __init__(self, content_ids: _Optional[bytes] = ..., version: _Optional[int] = ..., version_uid: _Optional[str] = ..., description_id: _Optional[str] = ..., model: _Optional[_Union[_model_pb2.Model, _Mapping]] = ...) -> None: ...
 
 class RowsRequest(_message.Message):
-    __slots__ = ("version_uid", "plan_id", "slot", "ranges", "wanted")
+    __slots__ = ("version_uid", "plan_id", "slot", "ranges", "wanted", "model")
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     version_uid: str
     plan_id: str
     slot: int
     ranges: _containers.RepeatedCompositeFieldContainer[RowRange]
     wanted: RowsWanted
-    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., slot: _Optional[int] = ..., ranges: _Optional[_Iterable[_Union[RowRange, _Mapping]]] = ..., wanted: _Optional[_Union[RowsWanted, str]] = ...) -> None: ...
+    model: str
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., slot: _Optional[int] = ..., ranges: _Optional[_Iterable[_Union[RowRange, _Mapping]]] = ..., wanted: _Optional[_Union[RowsWanted, str]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class RowRange(_message.Message):
     __slots__ = ("piece", "start", "stop", "since_uid")

@@ -26,7 +26,7 @@ from shardbag.v1 import model_pb2 as shardbag_dot_v1_dot_model__pb2
 from shardbag.v1 import stream_pb2 as shardbag_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardbag/v1/embeddings.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"\x95\x01\n\x11KeyedJaggedTensor\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\x1a\n\x12\x62\x61tch_size_per_key\x18\x05 \x03(\r\x12$\n\x07id_type\x18\x06 \x01(\x0e\x32\x13.shardbag.v1.IdType\"\xe1\x03\n\rLookupRequest\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x30\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x1e.shardbag.v1.KeyedJaggedTensor\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x07version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\'\n\x06tables\x18\x05 \x01(\x0b\x32\x17.shardbag.v1.TableNames\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x15\n\rallow_partial\x18\x07 \x01(\x08\x12\x16\n\x0e\x61\x63\x63\x65pts_blocks\x18\x08 \x01(\x08\x12\x13\n\x06\x63opies\x18\t \x01(\x0cH\x01\x88\x01\x01\x12\x17\n\x0fstring_features\x18\n \x03(\t\x12\x18\n\x10integer_features\x18\x0b \x03(\t\x12J\n\x11unknown_in_copies\x18\x0c \x03(\x0b\x32/.shardbag.v1.LookupRequest.UnknownInCopiesEntry\x1a\x36\n\x14UnknownInCopiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\n\n\x08_versionB\t\n\x07_copies\"\x1b\n\nTableNames\x12\r\n\x05names\x18\x01 \x03(\t\"\xea\x02\n\x0eLookupResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\r\x12\x12\n\nbatch_size\x18\x03 \x01(\r\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06values\x18\x05 \x01(\x0c\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12(\n\x06groups\x18\x08 \x03(\x0b\x32\x18.shardbag.v1.OutputGroup\x12.\n\tsequences\x18\t \x03(\x0b\x32\x1b.shardbag.v1.SequenceOutput\x12\x13\n\x0bversion_uid\x18\n \x01(\t\x12\x13\n\x0b\x63opies_used\x18\x0b \x01(\x0c\x12)\n\x07unknown\x18\x0c \x03(\x0b\x32\x18.shardbag.v1.UnknownKeys\x12\x1b\n\x13has_checked_strings\x18\r \x01(\x08\"A\n\x0bUnknownKeys\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x13\n\x0bin_each_bag\x18\x03 \x01(\x0c\"Z\n\x0bOutputGroup\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x0f\n\x07outputs\x18\x02 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t\x12\x14\n\x0cstored_dtype\x18\x04 \x01(\t\"b\n\x0eSequenceOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0cstored_dtype\x18\x05 \x01(\t\"B\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\"\x13\n\x11GetClusterRequest\"\xd6\x01\n\x07\x43luster\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x12\n\nmodel_name\x18\x04 \x01(\t\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12&\n\x08replicas\x18\x07 \x03(\x0b\x32\x14.shardbag.v1.Replica\x12#\n\x06limits\x18\x08 \x01(\x0b\x32\x13.shardbag.v1.Limits\x12\x0e\n\x06native\x18\t \x01(\t\"y\n\x07Replica\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bserver_name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12(\n\x06status\x18\x05 \x01(\x0b\x32\x18.shardbag.v1.ShardStatus\"w\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x16\n\x0emax_batch_size\x18\x03 \x01(\x04\x12\x10\n\x08max_keys\x18\x04 \x01(\x04\x12\x0f\n\x07max_ids\x18\x05 \x01(\x04*.\n\x06IdType\x12\x11\n\rID_TYPE_INT64\x10\x00\x12\x11\n\rID_TYPE_INT32\x10\x01\x32\x96\x02\n\nEmbeddings\x12\x41\n\x06Lookup\x12\x1a.shardbag.v1.LookupRequest\x1a\x1b.shardbag.v1.LookupResponse\x12\x43\n\x0cLookupStream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x12<\n\x08GetModel\x12\x1c.shardbag.v1.GetModelRequest\x1a\x12.shardbag.v1.Model\x12\x42\n\nGetCluster\x12\x1e.shardbag.v1.GetClusterRequest\x1a\x14.shardbag.v1.Clusterb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardbag/v1/embeddings.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"\x95\x01\n\x11KeyedJaggedTensor\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\x1a\n\x12\x62\x61tch_size_per_key\x18\x05 \x03(\r\x12$\n\x07id_type\x18\x06 \x01(\x0e\x32\x13.shardbag.v1.IdType\"\xfd\x03\n\rLookupRequest\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x30\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x1e.shardbag.v1.KeyedJaggedTensor\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x07version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\'\n\x06tables\x18\x05 \x01(\x0b\x32\x17.shardbag.v1.TableNames\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x15\n\rallow_partial\x18\x07 \x01(\x08\x12\x16\n\x0e\x61\x63\x63\x65pts_blocks\x18\x08 \x01(\x08\x12\x13\n\x06\x63opies\x18\t \x01(\x0cH\x01\x88\x01\x01\x12\x17\n\x0fstring_features\x18\n \x03(\t\x12\x18\n\x10integer_features\x18\x0b \x03(\t\x12J\n\x11unknown_in_copies\x18\x0c \x03(\x0b\x32/.shardbag.v1.LookupRequest.UnknownInCopiesEntry\x12\x11\n\x04\x62\x61se\x18\r \x01(\x04H\x02\x88\x01\x01\x1a\x36\n\x14UnknownInCopiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\n\n\x08_versionB\t\n\x07_copiesB\x07\n\x05_base\"\x1b\n\nTableNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x86\x03\n\x0eLookupResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\r\x12\x12\n\nbatch_size\x18\x03 \x01(\r\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06values\x18\x05 \x01(\x0c\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12(\n\x06groups\x18\x08 \x03(\x0b\x32\x18.shardbag.v1.OutputGroup\x12.\n\tsequences\x18\t \x03(\x0b\x32\x1b.shardbag.v1.SequenceOutput\x12\x13\n\x0bversion_uid\x18\n \x01(\t\x12\x13\n\x0b\x63opies_used\x18\x0b \x01(\x0c\x12)\n\x07unknown\x18\x0c \x03(\x0b\x32\x18.shardbag.v1.UnknownKeys\x12\x1b\n\x13has_checked_strings\x18\r \x01(\x08\x12\x11\n\x04\x62\x61se\x18\x0e \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_base\"A\n\x0bUnknownKeys\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x13\n\x0bin_each_bag\x18\x03 \x01(\x0c\"Z\n\x0bOutputGroup\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x0f\n\x07outputs\x18\x02 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t\x12\x14\n\x0cstored_dtype\x18\x04 \x01(\t\"b\n\x0eSequenceOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0cstored_dtype\x18\x05 \x01(\t\"^\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x11\n\x04\x62\x61se\x18\x03 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_versionB\x07\n\x05_base\"4\n\x11GetClusterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08is_brief\x18\x02 \x01(\x08\"\xa9\x02\n\x07\x43luster\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x12\n\nmodel_name\x18\x04 \x01(\t\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12&\n\x08replicas\x18\x07 \x03(\x0b\x32\x14.shardbag.v1.Replica\x12#\n\x06limits\x18\x08 \x01(\x0b\x32\x13.shardbag.v1.Limits\x12\x0e\n\x06native\x18\t \x01(\t\x12\x0f\n\x07is_root\x18\n \x01(\x08\x12\x15\n\rdefault_model\x18\x0b \x01(\t\x12)\n\x06models\x18\x0c \x03(\x0b\x32\x19.shardbag.v1.ModelSummary\">\n\x0cModelSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07problem\x18\x03 \x01(\t\"y\n\x07Replica\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bserver_name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12(\n\x06status\x18\x05 \x01(\x0b\x32\x18.shardbag.v1.ShardStatus\"w\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x16\n\x0emax_batch_size\x18\x03 \x01(\x04\x12\x10\n\x08max_keys\x18\x04 \x01(\x04\x12\x0f\n\x07max_ids\x18\x05 \x01(\x04*.\n\x06IdType\x12\x11\n\rID_TYPE_INT64\x10\x00\x12\x11\n\rID_TYPE_INT32\x10\x01\x32\x96\x02\n\nEmbeddings\x12\x41\n\x06Lookup\x12\x1a.shardbag.v1.LookupRequest\x1a\x1b.shardbag.v1.LookupResponse\x12\x43\n\x0cLookupStream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x12<\n\x08GetModel\x12\x1c.shardbag.v1.GetModelRequest\x1a\x12.shardbag.v1.Model\x12\x42\n\nGetCluster\x12\x1e.shardbag.v1.GetClusterRequest\x1a\x14.shardbag.v1.Clusterb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,34 +35,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._loaded_options = None
   _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_options = b'8\001'
-  _globals['_IDTYPE']._serialized_start=1935
-  _globals['_IDTYPE']._serialized_end=1981
+  _globals['_IDTYPE']._serialized_start=2199
+  _globals['_IDTYPE']._serialized_end=2245
   _globals['_KEYEDJAGGEDTENSOR']._serialized_start=97
   _globals['_KEYEDJAGGEDTENSOR']._serialized_end=246
   _globals['_LOOKUPREQUEST']._serialized_start=249
-  _globals['_LOOKUPREQUEST']._serialized_end=730
-  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_start=653
-  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_end=707
-  _globals['_TABLENAMES']._serialized_start=732
-  _globals['_TABLENAMES']._serialized_end=759
-  _globals['_LOOKUPRESPONSE']._serialized_start=762
-  _globals['_LOOKUPRESPONSE']._serialized_end=1124
-  _globals['_UNKNOWNKEYS']._serialized_start=1126
-  _globals['_UNKNOWNKEYS']._serialized_end=1191
-  _globals['_OUTPUTGROUP']._serialized_start=1193
-  _globals['_OUTPUTGROUP']._serialized_end=1283
-  _globals['_SEQUENCEOUTPUT']._serialized_start=1285
-  _globals['_SEQUENCEOUTPUT']._serialized_end=1383
-  _globals['_GETMODELREQUEST']._serialized_start=1385
-  _globals['_GETMODELREQUEST']._serialized_end=1451
-  _globals['_GETCLUSTERREQUEST']._serialized_start=1453
-  _globals['_GETCLUSTERREQUEST']._serialized_end=1472
-  _globals['_CLUSTER']._serialized_start=1475
-  _globals['_CLUSTER']._serialized_end=1689
-  _globals['_REPLICA']._serialized_start=1691
-  _globals['_REPLICA']._serialized_end=1812
-  _globals['_LIMITS']._serialized_start=1814
-  _globals['_LIMITS']._serialized_end=1933
-  _globals['_EMBEDDINGS']._serialized_start=1984
-  _globals['_EMBEDDINGS']._serialized_end=2262
+  _globals['_LOOKUPREQUEST']._serialized_end=758
+  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_start=672
+  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_end=726
+  _globals['_TABLENAMES']._serialized_start=760
+  _globals['_TABLENAMES']._serialized_end=787
+  _globals['_LOOKUPRESPONSE']._serialized_start=790
+  _globals['_LOOKUPRESPONSE']._serialized_end=1180
+  _globals['_UNKNOWNKEYS']._serialized_start=1182
+  _globals['_UNKNOWNKEYS']._serialized_end=1247
+  _globals['_OUTPUTGROUP']._serialized_start=1249
+  _globals['_OUTPUTGROUP']._serialized_end=1339
+  _globals['_SEQUENCEOUTPUT']._serialized_start=1341
+  _globals['_SEQUENCEOUTPUT']._serialized_end=1439
+  _globals['_GETMODELREQUEST']._serialized_start=1441
+  _globals['_GETMODELREQUEST']._serialized_end=1535
+  _globals['_GETCLUSTERREQUEST']._serialized_start=1537
+  _globals['_GETCLUSTERREQUEST']._serialized_end=1589
+  _globals['_CLUSTER']._serialized_start=1592
+  _globals['_CLUSTER']._serialized_end=1889
+  _globals['_MODELSUMMARY']._serialized_start=1891
+  _globals['_MODELSUMMARY']._serialized_end=1953
+  _globals['_REPLICA']._serialized_start=1955
+  _globals['_REPLICA']._serialized_end=2076
+  _globals['_LIMITS']._serialized_start=2078
+  _globals['_LIMITS']._serialized_end=2197
+  _globals['_EMBEDDINGS']._serialized_start=2248
+  _globals['_EMBEDDINGS']._serialized_end=2526
 # @@protoc_insertion_point(module_scope)

@@ -32,7 +32,7 @@ class KeyedJaggedTensor(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., batch_size_per_key: _Optional[_Iterable[int]] = ..., id_type: _Optional[_Union[IdType, str]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies", "string_features", "integer_features", "unknown_in_copies")
+    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies", "string_features", "integer_features", "unknown_in_copies", "base")
     class UnknownInCopiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class LookupRequest(_message.Message):
     STRING_FEATURES_FIELD_NUMBER: _ClassVar[int]
     INTEGER_FEATURES_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_IN_COPIES_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     features: _containers.RepeatedCompositeFieldContainer[KeyedJaggedTensor]
     model: str
@@ -64,7 +65,8 @@ class LookupRequest(_message.Message):
     string_features: _containers.RepeatedScalarFieldContainer[str]
     integer_features: _containers.RepeatedScalarFieldContainer[str]
     unknown_in_copies: _containers.ScalarMap[str, int]
-    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ..., string_features: _Optional[_Iterable[str]] = ..., integer_features: _Optional[_Iterable[str]] = ..., unknown_in_copies: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    base: int
+    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ..., string_features: _Optional[_Iterable[str]] = ..., integer_features: _Optional[_Iterable[str]] = ..., unknown_in_copies: _Optional[_Mapping[str, int]] = ..., base: _Optional[int] = ...) -> None: ...
 
 class TableNames(_message.Message):
     __slots__ = ("names",)
@@ -73,7 +75,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings", "base")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +89,7 @@ class LookupResponse(_message.Message):
     COPIES_USED_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKED_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -100,7 +103,8 @@ class LookupResponse(_message.Message):
     copies_used: bytes
     unknown: _containers.RepeatedCompositeFieldContainer[UnknownKeys]
     has_checked_strings: bool
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ...) -> None: ...
+    base: int
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ..., base: _Optional[int] = ...) -> None: ...
 
 class UnknownKeys(_message.Message):
     __slots__ = ("output", "count", "in_each_bag")
@@ -139,19 +143,25 @@ class SequenceOutput(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., stored_dtype: _Optional[str] = ...) -> None: ...
 
 class GetModelRequest(_message.Message):
-    __slots__ = ("model", "version")
+    __slots__ = ("model", "version", "base")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    base: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model", "is_brief")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IS_BRIEF_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    is_brief: bool
+    def __init__(self, model: _Optional[str] = ..., is_brief: bool = ...) -> None: ...
 
 class Cluster(_message.Message):
-    __slots__ = ("version_uid", "plan_id", "version", "model_name", "num_shards", "problem", "replicas", "limits", "native")
+    __slots__ = ("version_uid", "plan_id", "version", "model_name", "num_shards", "problem", "replicas", "limits", "native", "is_root", "default_model", "models")
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +171,9 @@ class Cluster(_message.Message):
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     NATIVE_FIELD_NUMBER: _ClassVar[int]
+    IS_ROOT_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     version_uid: str
     plan_id: str
     version: int
@@ -170,7 +183,20 @@ class Cluster(_message.Message):
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     limits: Limits
     native: str
-    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., version: _Optional[int] = ..., model_name: _Optional[str] = ..., num_shards: _Optional[int] = ..., problem: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., native: _Optional[str] = ...) -> None: ...
+    is_root: bool
+    default_model: str
+    models: _containers.RepeatedCompositeFieldContainer[ModelSummary]
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., version: _Optional[int] = ..., model_name: _Optional[str] = ..., num_shards: _Optional[int] = ..., problem: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., native: _Optional[str] = ..., is_root: bool = ..., default_model: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelSummary, _Mapping]]] = ...) -> None: ...
+
+class ModelSummary(_message.Message):
+    __slots__ = ("name", "version", "problem")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: int
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("address", "server_name", "state", "problem", "status")

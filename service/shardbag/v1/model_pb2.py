@@ -24,37 +24,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17shardbag/v1/model.proto\x12\x0bshardbag.v1\"\xec\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x04 \x01(\t\x12\x10\n\x08requires\x18\x05 \x03(\t\x12\"\n\x06tables\x18\x06 \x03(\x0b\x32\x12.shardbag.v1.Table\x12$\n\x07outputs\x18\x07 \x03(\x0b\x32\x13.shardbag.v1.Output\x12\x0f\n\x07plan_id\x18\x08 \x01(\t\x12\x12\n\nnum_shards\x18\t \x01(\r\x12\"\n\x06pieces\x18\n \x03(\x0b\x32\x12.shardbag.v1.Piece\"\xcb\x02\n\x05Table\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0enum_embeddings\x18\x02 \x01(\x04\x12\x15\n\rembedding_dim\x18\x03 \x01(\r\x12\x15\n\rfeature_names\x18\x04 \x03(\t\x12\x0f\n\x07pooling\x18\x05 \x01(\t\x12\x13\n\x0bis_weighted\x18\x06 \x01(\x08\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x10\n\x08sharding\x18\x08 \x01(\t\x12\x13\n\x0bids_per_bag\x18\t \x01(\x01\x12\x0b\n\x03ids\x18\n \x01(\t\x12\x36\n\x10position_weights\x18\x0b \x03(\x0b\x32\x1c.shardbag.v1.PositionWeights\x12*\n\x07traffic\x18\x0c \x03(\x0b\x32\x19.shardbag.v1.TrafficPoint\x12!\n\x05keyed\x18\r \x01(\x0b\x32\x12.shardbag.v1.Keyed\"\x8a\x01\n\x05Keyed\x12\x10\n\x08key_type\x18\x01 \x01(\t\x12\x0f\n\x07unknown\x18\x02 \x01(\t\x12-\n\x0c\x64\x65\x66\x61ult_rows\x18\x03 \x03(\x0b\x32\x17.shardbag.v1.DefaultRow\x12\x17\n\x0finput_hash_size\x18\x04 \x01(\x04\x12\x16\n\x0eis_size_stated\x18\x05 \x01(\x08\"\x1c\n\nDefaultRow\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\"\n\x0fPositionWeights\x12\x0f\n\x07weights\x18\x01 \x03(\x01\"*\n\x0cTrafficPoint\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12\r\n\x05share\x18\x02 \x01(\x01\"C\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x65\x61ture\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\t\x12\x0b\n\x03\x64im\x18\x04 \x01(\r\"B\n\x05Piece\x12\r\n\x05table\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\r\n\x05shard\x18\x04 \x01(\r\"\x8d\x02\n\x0bShardStatus\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x12\n\nmodel_name\x18\x03 \x01(\t\x12\x0c\n\x04slot\x18\x04 \x01(\r\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x1a\n\x12\x61\x64vertised_address\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0e\n\x06kernel\x18\x08 \x01(\t\x12+\n\nactivation\x18\t \x01(\x0b\x32\x17.shardbag.v1.Activation\x12*\n\x08versions\x18\n \x03(\x0b\x32\x18.shardbag.v1.HeldVersion\x12\x0f\n\x07problem\x18\x0b \x01(\t\"?\n\nActivation\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x11\n\tis_pinned\x18\x03 \x01(\x08\"\xc2\x01\n\x0bHeldVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x02 \x01(\t\x12\x0f\n\x07plan_id\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.shardbag.v1.VersionState\x12\x0f\n\x07problem\x18\x05 \x01(\t\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\x12\x16\n\x0e\x64\x65scription_id\x18\x07 \x01(\t\x12\x14\n\x0cis_withdrawn\x18\x08 \x01(\x08*;\n\tValueType\x12\x16\n\x12VALUE_TYPE_FLOAT32\x10\x00\x12\x16\n\x12VALUE_TYPE_FLOAT16\x10\x01*{\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15VERSION_STATE_LOADING\x10\x01\x12\x17\n\x13VERSION_STATE_READY\x10\x02\x12\x18\n\x14VERSION_STATE_FAILED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17shardbag/v1/model.proto\x12\x0bshardbag.v1\"\xfe\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x04 \x01(\t\x12\x10\n\x08requires\x18\x05 \x03(\t\x12\"\n\x06tables\x18\x06 \x03(\x0b\x32\x12.shardbag.v1.Table\x12$\n\x07outputs\x18\x07 \x03(\x0b\x32\x13.shardbag.v1.Output\x12\x0f\n\x07plan_id\x18\x08 \x01(\t\x12\x12\n\nnum_shards\x18\t \x01(\r\x12\"\n\x06pieces\x18\n \x03(\x0b\x32\x12.shardbag.v1.Piece\x12\x10\n\x08line_uid\x18\x0b \x01(\t\"\xcb\x02\n\x05Table\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0enum_embeddings\x18\x02 \x01(\x04\x12\x15\n\rembedding_dim\x18\x03 \x01(\r\x12\x15\n\rfeature_names\x18\x04 \x03(\t\x12\x0f\n\x07pooling\x18\x05 \x01(\t\x12\x13\n\x0bis_weighted\x18\x06 \x01(\x08\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x10\n\x08sharding\x18\x08 \x01(\t\x12\x13\n\x0bids_per_bag\x18\t \x01(\x01\x12\x0b\n\x03ids\x18\n \x01(\t\x12\x36\n\x10position_weights\x18\x0b \x03(\x0b\x32\x1c.shardbag.v1.PositionWeights\x12*\n\x07traffic\x18\x0c \x03(\x0b\x32\x19.shardbag.v1.TrafficPoint\x12!\n\x05keyed\x18\r \x01(\x0b\x32\x12.shardbag.v1.Keyed\"\x8a\x01\n\x05Keyed\x12\x10\n\x08key_type\x18\x01 \x01(\t\x12\x0f\n\x07unknown\x18\x02 \x01(\t\x12-\n\x0c\x64\x65\x66\x61ult_rows\x18\x03 \x03(\x0b\x32\x17.shardbag.v1.DefaultRow\x12\x17\n\x0finput_hash_size\x18\x04 \x01(\x04\x12\x16\n\x0eis_size_stated\x18\x05 \x01(\x08\"\x1c\n\nDefaultRow\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\"\n\x0fPositionWeights\x12\x0f\n\x07weights\x18\x01 \x03(\x01\"*\n\x0cTrafficPoint\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12\r\n\x05share\x18\x02 \x01(\x01\"C\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x65\x61ture\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\t\x12\x0b\n\x03\x64im\x18\x04 \x01(\r\"B\n\x05Piece\x12\r\n\x05table\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\r\n\x05shard\x18\x04 \x01(\r\"\xab\x03\n\x0bShardStatus\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x12\n\nmodel_name\x18\x03 \x01(\t\x12\x0c\n\x04slot\x18\x04 \x01(\r\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x1a\n\x12\x61\x64vertised_address\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0e\n\x06kernel\x18\x08 \x01(\t\x12+\n\nactivation\x18\t \x01(\x0b\x32\x17.shardbag.v1.Activation\x12*\n\x08versions\x18\n \x03(\x0b\x32\x18.shardbag.v1.HeldVersion\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12 \n\x05lines\x18\x0c \x03(\x0b\x32\x11.shardbag.v1.Line\x12%\n\x04root\x18\r \x01(\x0b\x32\x17.shardbag.v1.RootStatus\x12(\n\x06models\x18\x0e \x03(\x0b\x32\x18.shardbag.v1.ShardStatus\x12\x15\n\rmodel_problem\x18\x0f \x01(\t\x12\x12\n\nis_removed\x18\x10 \x01(\x08\"]\n\nRootStatus\x12\x15\n\rdefault_model\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x12\n\nhas_looked\x18\x03 \x01(\x08\x12\x13\n\x0bhas_started\x18\x04 \x01(\x08\"B\n\x04Line\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0c\n\x04runs\x18\x02 \x03(\x04\x12\x0f\n\x07is_kept\x18\x03 \x01(\x08\x12\x0e\n\x06newest\x18\x04 \x01(\x04\"?\n\nActivation\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x11\n\tis_pinned\x18\x03 \x01(\x08\"\xe7\x01\n\x0bHeldVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x02 \x01(\t\x12\x0f\n\x07plan_id\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.shardbag.v1.VersionState\x12\x0f\n\x07problem\x18\x05 \x01(\t\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\x12\x16\n\x0e\x64\x65scription_id\x18\x07 \x01(\t\x12\x14\n\x0cis_withdrawn\x18\x08 \x01(\x08\x12\x10\n\x08line_uid\x18\t \x01(\t\x12\x11\n\tis_behind\x18\n \x01(\x08*;\n\tValueType\x12\x16\n\x12VALUE_TYPE_FLOAT32\x10\x00\x12\x16\n\x12VALUE_TYPE_FLOAT16\x10\x01*{\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15VERSION_STATE_LOADING\x10\x01\x12\x17\n\x13VERSION_STATE_READY\x10\x02\x12\x18\n\x14VERSION_STATE_FAILED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardbag.v1.model_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VALUETYPE']._serialized_start=1535
-  _globals['_VALUETYPE']._serialized_end=1594
-  _globals['_VERSIONSTATE']._serialized_start=1596
-  _globals['_VERSIONSTATE']._serialized_end=1719
+  _globals['_VALUETYPE']._serialized_start=1911
+  _globals['_VALUETYPE']._serialized_end=1970
+  _globals['_VERSIONSTATE']._serialized_start=1972
+  _globals['_VERSIONSTATE']._serialized_end=2095
   _globals['_MODEL']._serialized_start=41
-  _globals['_MODEL']._serialized_end=277
-  _globals['_TABLE']._serialized_start=280
-  _globals['_TABLE']._serialized_end=611
-  _globals['_KEYED']._serialized_start=614
-  _globals['_KEYED']._serialized_end=752
-  _globals['_DEFAULTROW']._serialized_start=754
-  _globals['_DEFAULTROW']._serialized_end=782
-  _globals['_POSITIONWEIGHTS']._serialized_start=784
-  _globals['_POSITIONWEIGHTS']._serialized_end=818
-  _globals['_TRAFFICPOINT']._serialized_start=820
-  _globals['_TRAFFICPOINT']._serialized_end=862
-  _globals['_OUTPUT']._serialized_start=864
-  _globals['_OUTPUT']._serialized_end=931
-  _globals['_PIECE']._serialized_start=933
-  _globals['_PIECE']._serialized_end=999
-  _globals['_SHARDSTATUS']._serialized_start=1002
-  _globals['_SHARDSTATUS']._serialized_end=1271
-  _globals['_ACTIVATION']._serialized_start=1273
-  _globals['_ACTIVATION']._serialized_end=1336
-  _globals['_HELDVERSION']._serialized_start=1339
-  _globals['_HELDVERSION']._serialized_end=1533
+  _globals['_MODEL']._serialized_end=295
+  _globals['_TABLE']._serialized_start=298
+  _globals['_TABLE']._serialized_end=629
+  _globals['_KEYED']._serialized_start=632
+  _globals['_KEYED']._serialized_end=770
+  _globals['_DEFAULTROW']._serialized_start=772
+  _globals['_DEFAULTROW']._serialized_end=800
+  _globals['_POSITIONWEIGHTS']._serialized_start=802
+  _globals['_POSITIONWEIGHTS']._serialized_end=836
+  _globals['_TRAFFICPOINT']._serialized_start=838
+  _globals['_TRAFFICPOINT']._serialized_end=880
+  _globals['_OUTPUT']._serialized_start=882
+  _globals['_OUTPUT']._serialized_end=949
+  _globals['_PIECE']._serialized_start=951
+  _globals['_PIECE']._serialized_end=1017
+  _globals['_SHARDSTATUS']._serialized_start=1020
+  _globals['_SHARDSTATUS']._serialized_end=1447
+  _globals['_ROOTSTATUS']._serialized_start=1449
+  _globals['_ROOTSTATUS']._serialized_end=1542
+  _globals['_LINE']._serialized_start=1544
+  _globals['_LINE']._serialized_end=1610
+  _globals['_ACTIVATION']._serialized_start=1612
+  _globals['_ACTIVATION']._serialized_end=1675
+  _globals['_HELDVERSION']._serialized_start=1678
+  _globals['_HELDVERSION']._serialized_end=1909
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ VERSION_STATE_READY: VersionState
 VERSION_STATE_FAILED: VersionState
 
 class Model(_message.Message):
-    __slots__ = ("id", "name", "version", "version_uid", "requires", "tables", "outputs", "plan_id", "num_shards", "pieces")
+    __slots__ = ("id", "name", "version", "version_uid", "requires", "tables", "outputs", "plan_id", "num_shards", "pieces", "line_uid")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class Model(_message.Message):
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
+    LINE_UID_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -46,7 +47,8 @@ class Model(_message.Message):
     plan_id: str
     num_shards: int
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., version_uid: _Optional[str] = ..., requires: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., plan_id: _Optional[str] = ..., num_shards: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
+    line_uid: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., version_uid: _Optional[str] = ..., requires: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., plan_id: _Optional[str] = ..., num_shards: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., line_uid: _Optional[str] = ...) -> None: ...
 
 class Table(_message.Message):
     __slots__ = ("name", "num_embeddings", "embedding_dim", "feature_names", "pooling", "is_weighted", "dtype", "sharding", "ids_per_bag", "ids", "position_weights", "traffic", "keyed")
@@ -137,7 +139,7 @@ class Piece(_message.Message):
     def __init__(self, table: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("instance", "model_id", "model_name", "slot", "num_shards", "advertised_address", "device", "kernel", "activation", "versions", "problem")
+    __slots__ = ("instance", "model_id", "model_name", "slot", "num_shards", "advertised_address", "device", "kernel", "activation", "versions", "problem", "lines", "root", "models", "model_problem", "is_removed")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +151,11 @@ class ShardStatus(_message.Message):
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    ROOT_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    IS_REMOVED_FIELD_NUMBER: _ClassVar[int]
     instance: str
     model_id: str
     model_name: str
@@ -160,7 +167,36 @@ class ShardStatus(_message.Message):
     activation: Activation
     versions: _containers.RepeatedCompositeFieldContainer[HeldVersion]
     problem: str
-    def __init__(self, instance: _Optional[str] = ..., model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., slot: _Optional[int] = ..., num_shards: _Optional[int] = ..., advertised_address: _Optional[str] = ..., device: _Optional[str] = ..., kernel: _Optional[str] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[HeldVersion, _Mapping]]] = ..., problem: _Optional[str] = ...) -> None: ...
+    lines: _containers.RepeatedCompositeFieldContainer[Line]
+    root: RootStatus
+    models: _containers.RepeatedCompositeFieldContainer[ShardStatus]
+    model_problem: str
+    is_removed: bool
+    def __init__(self, instance: _Optional[str] = ..., model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., slot: _Optional[int] = ..., num_shards: _Optional[int] = ..., advertised_address: _Optional[str] = ..., device: _Optional[str] = ..., kernel: _Optional[str] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[HeldVersion, _Mapping]]] = ..., problem: _Optional[str] = ..., lines: _Optional[_Iterable[_Union[Line, _Mapping]]] = ..., root: _Optional[_Union[RootStatus, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., model_problem: _Optional[str] = ..., is_removed: bool = ...) -> None: ...
+
+class RootStatus(_message.Message):
+    __slots__ = ("default_model", "problem", "has_looked", "has_started")
+    DEFAULT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    HAS_LOOKED_FIELD_NUMBER: _ClassVar[int]
+    HAS_STARTED_FIELD_NUMBER: _ClassVar[int]
+    default_model: str
+    problem: str
+    has_looked: bool
+    has_started: bool
+    def __init__(self, default_model: _Optional[str] = ..., problem: _Optional[str] = ..., has_looked: bool = ..., has_started: bool = ...) -> None: ...
+
+class Line(_message.Message):
+    __slots__ = ("uid", "runs", "is_kept", "newest")
+    UID_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    IS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    uid: str
+    runs: _containers.RepeatedScalarFieldContainer[int]
+    is_kept: bool
+    newest: int
+    def __init__(self, uid: _Optional[str] = ..., runs: _Optional[_Iterable[int]] = ..., is_kept: bool = ..., newest: _Optional[int] = ...) -> None: ...
 
 class Activation(_message.Message):
     __slots__ = ("epoch", "version", "is_pinned")
@@ -173,7 +209,7 @@ class Activation(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., version: _Optional[int] = ..., is_pinned: bool = ...) -> None: ...
 
 class HeldVersion(_message.Message):
-    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes", "description_id", "is_withdrawn")
+    __slots__ = ("version", "version_uid", "plan_id", "state", "problem", "table_bytes", "description_id", "is_withdrawn", "line_uid", "is_behind")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +218,8 @@ class HeldVersion(_message.Message):
     TABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_ID_FIELD_NUMBER: _ClassVar[int]
     IS_WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    LINE_UID_FIELD_NUMBER: _ClassVar[int]
+    IS_BEHIND_FIELD_NUMBER: _ClassVar[int]
     version: int
     version_uid: str
     plan_id: str
@@ -190,4 +228,6 @@ class HeldVersion(_message.Message):
     table_bytes: int
     description_id: str
     is_withdrawn: bool
-    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ..., description_id: _Optional[str] = ..., is_withdrawn: bool = ...) -> None: ...
+    line_uid: str
+    is_behind: bool
+    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., state: _Optional[_Union[VersionState, str]] = ..., problem: _Optional[str] = ..., table_bytes: _Optional[int] = ..., description_id: _Optional[str] = ..., is_withdrawn: bool = ..., line_uid: _Optional[str] = ..., is_behind: bool = ...) -> None: ...

@@ -26,27 +26,29 @@ from shardbag.v1 import model_pb2 as shardbag_dot_v1_dot_model__pb2
 from shardbag.v1 import stream_pb2 as shardbag_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/shards.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"b\n\x0bPoolRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12\x1f\n\x04\x62\x61gs\x18\x04 \x03(\x0b\x32\x11.shardbag.v1.Bags\"\xae\x01\n\x04\x42\x61gs\x12\x0e\n\x06pieces\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0b\n\x03ids\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12*\n\nblock_type\x18\x05 \x01(\x0e\x32\x16.shardbag.v1.BlockType\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07raw_ids\x18\x07 \x01(\x0c\"!\n\x0cPoolResponse\x12\x11\n\tnot_found\x18\x01 \x03(\x0c\"U\n\rStatusRequest\x12\"\n\x06leases\x18\x01 \x03(\x0b\x32\x12.shardbag.v1.Lease\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x10\n\x08model_id\x18\x03 \x01(\t\"i\n\x05Lease\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x02 \x01(\t\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\r\x12\x12\n\nis_current\x18\x04 \x01(\x08\x12\x11\n\tis_urgent\x18\x05 \x01(\x08\"7\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t*N\n\tBlockType\x12\x15\n\x11\x42LOCK_TYPE_POOLED\x10\x00\x12\x15\n\x11\x42LOCK_TYPE_SPARSE\x10\x01\x12\x13\n\x0f\x42LOCK_TYPE_ROWS\x10\x02\x32\x46\n\x05Shard\x12=\n\x06Stream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/shards.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"q\n\x0bPoolRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12\x1f\n\x04\x62\x61gs\x18\x04 \x03(\x0b\x32\x11.shardbag.v1.Bags\x12\r\n\x05model\x18\x05 \x01(\t\"\xae\x01\n\x04\x42\x61gs\x12\x0e\n\x06pieces\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0b\n\x03ids\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12*\n\nblock_type\x18\x05 \x01(\x0e\x32\x16.shardbag.v1.BlockType\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07raw_ids\x18\x07 \x01(\x0c\"!\n\x0cPoolResponse\x12\x11\n\tnot_found\x18\x01 \x03(\x0c\"\xbe\x01\n\rStatusRequest\x12\"\n\x06leases\x18\x01 \x03(\x0b\x32\x12.shardbag.v1.Lease\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x10\n\x08model_id\x18\x03 \x01(\t\x12\x13\n\x0bknows_roots\x18\x04 \x01(\x08\x12(\n\x06models\x18\x05 \x03(\x0b\x32\x18.shardbag.v1.ModelLeases\x12\x13\n\x0bis_filtered\x18\x06 \x01(\x08\x12\x13\n\x0bonly_models\x18\x07 \x03(\t\"Q\n\x0bModelLeases\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\"\n\x06leases\x18\x03 \x03(\x0b\x32\x12.shardbag.v1.Lease\"{\n\x05Lease\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0bversion_uid\x18\x02 \x01(\t\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\r\x12\x12\n\nis_current\x18\x04 \x01(\x08\x12\x11\n\tis_urgent\x18\x05 \x01(\x08\x12\x10\n\x08line_uid\x18\x06 \x01(\t\"F\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t*N\n\tBlockType\x12\x15\n\x11\x42LOCK_TYPE_POOLED\x10\x00\x12\x15\n\x11\x42LOCK_TYPE_SPARSE\x10\x01\x12\x13\n\x0f\x42LOCK_TYPE_ROWS\x10\x02\x32\x46\n\x05Shard\x12=\n\x06Stream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardbag.v1.shards_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BLOCKTYPE']._serialized_start=655
-  _globals['_BLOCKTYPE']._serialized_end=733
+  _globals['_BLOCKTYPE']._serialized_start=892
+  _globals['_BLOCKTYPE']._serialized_end=970
   _globals['_POOLREQUEST']._serialized_start=92
-  _globals['_POOLREQUEST']._serialized_end=190
-  _globals['_BAGS']._serialized_start=193
-  _globals['_BAGS']._serialized_end=367
-  _globals['_POOLRESPONSE']._serialized_start=369
-  _globals['_POOLRESPONSE']._serialized_end=402
-  _globals['_STATUSREQUEST']._serialized_start=404
-  _globals['_STATUSREQUEST']._serialized_end=489
-  _globals['_LEASE']._serialized_start=491
-  _globals['_LEASE']._serialized_end=596
-  _globals['_DESCRIBEREQUEST']._serialized_start=598
-  _globals['_DESCRIBEREQUEST']._serialized_end=653
-  _globals['_SHARD']._serialized_start=735
-  _globals['_SHARD']._serialized_end=805
+  _globals['_POOLREQUEST']._serialized_end=205
+  _globals['_BAGS']._serialized_start=208
+  _globals['_BAGS']._serialized_end=382
+  _globals['_POOLRESPONSE']._serialized_start=384
+  _globals['_POOLRESPONSE']._serialized_end=417
+  _globals['_STATUSREQUEST']._serialized_start=420
+  _globals['_STATUSREQUEST']._serialized_end=610
+  _globals['_MODELLEASES']._serialized_start=612
+  _globals['_MODELLEASES']._serialized_end=693
+  _globals['_LEASE']._serialized_start=695
+  _globals['_LEASE']._serialized_end=818
+  _globals['_DESCRIBEREQUEST']._serialized_start=820
+  _globals['_DESCRIBEREQUEST']._serialized_end=890
+  _globals['_SHARD']._serialized_start=972
+  _globals['_SHARD']._serialized_end=1042
 # @@protoc_insertion_point(module_scope)

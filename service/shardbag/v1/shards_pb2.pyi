@@ -18,16 +18,18 @@ BLOCK_TYPE_SPARSE: BlockType
 BLOCK_TYPE_ROWS: BlockType
 
 class PoolRequest(_message.Message):
-    __slots__ = ("version_uid", "plan_id", "slot", "bags")
+    __slots__ = ("version_uid", "plan_id", "slot", "bags", "model")
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     version_uid: str
     plan_id: str
     slot: int
     bags: _containers.RepeatedCompositeFieldContainer[Bags]
-    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., slot: _Optional[int] = ..., bags: _Optional[_Iterable[_Union[Bags, _Mapping]]] = ...) -> None: ...
+    model: str
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., slot: _Optional[int] = ..., bags: _Optional[_Iterable[_Union[Bags, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Bags(_message.Message):
     __slots__ = ("pieces", "lengths", "ids", "weights", "block_type", "value_type", "raw_ids")
@@ -54,33 +56,55 @@ class PoolResponse(_message.Message):
     def __init__(self, not_found: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("leases", "caller", "model_id")
+    __slots__ = ("leases", "caller", "model_id", "knows_roots", "models", "is_filtered", "only_models")
     LEASES_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    IS_FILTERED_FIELD_NUMBER: _ClassVar[int]
+    ONLY_MODELS_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Lease]
     caller: str
     model_id: str
-    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., caller: _Optional[str] = ..., model_id: _Optional[str] = ...) -> None: ...
+    knows_roots: bool
+    models: _containers.RepeatedCompositeFieldContainer[ModelLeases]
+    is_filtered: bool
+    only_models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., caller: _Optional[str] = ..., model_id: _Optional[str] = ..., knows_roots: bool = ..., models: _Optional[_Iterable[_Union[ModelLeases, _Mapping]]] = ..., is_filtered: bool = ..., only_models: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ModelLeases(_message.Message):
+    __slots__ = ("name", "model_id", "leases")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model_id: str
+    leases: _containers.RepeatedCompositeFieldContainer[Lease]
+    def __init__(self, name: _Optional[str] = ..., model_id: _Optional[str] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("version", "version_uid", "duration_ms", "is_current", "is_urgent")
+    __slots__ = ("version", "version_uid", "duration_ms", "is_current", "is_urgent", "line_uid")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     DURATION_MS_FIELD_NUMBER: _ClassVar[int]
     IS_CURRENT_FIELD_NUMBER: _ClassVar[int]
     IS_URGENT_FIELD_NUMBER: _ClassVar[int]
+    LINE_UID_FIELD_NUMBER: _ClassVar[int]
     version: int
     version_uid: str
     duration_ms: int
     is_current: bool
     is_urgent: bool
-    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., duration_ms: _Optional[int] = ..., is_current: bool = ..., is_urgent: bool = ...) -> None: ...
+    line_uid: str
+    def __init__(self, version: _Optional[int] = ..., version_uid: _Optional[str] = ..., duration_ms: _Optional[int] = ..., is_current: bool = ..., is_urgent: bool = ..., line_uid: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("version_uid", "plan_id")
+    __slots__ = ("version_uid", "plan_id", "model")
     VERSION_UID_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     version_uid: str
     plan_id: str
-    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, version_uid: _Optional[str] = ..., plan_id: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...

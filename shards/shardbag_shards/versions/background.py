@@ -15,7 +15,10 @@ T = TypeVar("T")
 # Not the lowest: a thread that gets no time at all might be holding the GIL.
 _NICENESS = 10
 # By default, each time the event loop needs the GIL it may wait 5 ms for a thread that has it.
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS, _USUAL_SWITCH_SECONDS = 0.0002, sys.getswitchinterval()
+
+_lock = threading.Lock()
+_running: list[object] = []
 
 
 def in_background(work: Callable[[], T]) -> T:
@@ -23,13 +26,17 @@ def in_background(work: Callable[[], T]) -> T:
 
     It gets a thread of its own, since a thread's priority cannot be raised again.
     """
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    with _lock:
+        _running.append(work)
+        sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         with ThreadPoolExecutor(1, "load", _lower_priority) as thread:
             return thread.submit(work).result()
     finally:
-        sys.setswitchinterval(usual)
+        with _lock:
+            _running.remove(work)
+            if not _running:  # Several models may be loading.
+                sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
 
 
 def _lower_priority() -> None:

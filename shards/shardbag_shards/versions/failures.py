@@ -84,9 +84,10 @@ class LoadFailures:
         if (failure := self.by_version.get(version)) and failure.files != files:
             failure.retry_at = 0.0
 
-    def log_new(self) -> None:
+    def log_new(self, model: str) -> None:
+        fields = {"fields": {"model": model}}
         for version, failure in self.by_version.items():
             # A file that is being copied in has another size at each try.
             if (kind := re.sub(r"[\d.]+", "", str(failure.error))) != failure.logged:
                 failure.logged = kind
-                log.error("cannot load version %d: %s", version.number, failure.error)
+                log.error("cannot load version %d: %s", version.number, failure.error, extra=fields)

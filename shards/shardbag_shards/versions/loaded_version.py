@@ -11,13 +11,15 @@ from pathlib import Path
 
 from shardbag.base.errors import Error, InvalidModel
 from shardbag.model.cost import expected_rows
+from shardbag.model.line import Line
 from shardbag.model.model import CONTENT_ID_BYTES, Model, split_content_ids
 from shardbag.model.plan import Piece
 from shardbag.model.schema import Sharding, Table
 from shardbag.planner.plan_file import read_plan
 from shardbag.planner.planner import make_plan
+from shardbag.planner.sharing import rotated
 from shardbag.store.activations import VersionId
-from shardbag.store.directory import ModelDirectory
+from shardbag.store.directory import ModelDirectory, line_of_chain
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import pack_fallback_rows
 from shardbag.store.rows import map_pieces
@@ -40,6 +42,8 @@ class Planning:
     sharding: Sharding = "auto"
     memory: int | None = None
     plan_file: Path | None = None
+    name: str | None = None
+    """In a root: the name that the model is served under."""
 
     def model(self, manifest: Manifest, like: Model | None = None) -> Model:
         """`like` is a model that was planned earlier, whose plan serves if the tables are equal."""
@@ -48,12 +52,13 @@ class Planning:
             schema, plan = like.schema, like.plan
         elif self.plan_file is None:
             plan = make_plan(schema, self.num_shards, sharding=self.sharding, memory=self.memory)
+            plan = plan if self.name is None else rotated(plan, self.name)
         elif (plan := read_plan(self.plan_file, schema)).num_shards != self.num_shards:
             raise Error(
                 f"{self.plan_file} is a plan for {plan.num_shards} shards, "
                 f"but --shards is {self.num_shards}"
             )
-        identity = manifest.model_id, manifest.name, manifest.version, manifest.uid
+        identity = manifest.model_id, self.name or manifest.name, manifest.version, manifest.uid
         return Model(*identity, schema, plan, manifest.requires)
 
 
@@ -99,6 +104,8 @@ class LoadedVersion:
     copy: CopyOfRows
     content_ids: bytes
     """One for each table of the model, whichever slot holds it."""
+    line: Line
+    is_behind: bool
 
     @property
     def id(self) -> VersionId:
@@ -152,7 +159,8 @@ def load(
         first_fallback = copy.overlay.set_aside(at, pack_fallback_rows(tables[at]))
         keyed[at] = KeyedPiece(pieces[at], settings, index, first_fallback)
     locator = RowLocator(copy.overlay, mapped.id_maps, keyed)
-    return LoadedVersion(model, pooler, locator, seconds, copy, content_ids([manifest]))
+    contents, line = content_ids([manifest]), line_of_chain([manifest])
+    return LoadedVersion(model, pooler, locator, seconds, copy, contents, line, manifest.is_behind)
 
 
 def _stored_piece(table: Table, offset: int, rows: int) -> StoredPiece:

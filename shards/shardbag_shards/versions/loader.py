@@ -15,10 +15,11 @@ from typing import NamedTuple
 from shardbag.base.errors import Error, InvalidModel, Overloaded
 from shardbag.base.sizes import format_bytes
 from shardbag.model.cost import held_row_bytes
+from shardbag.model.line import Line
 from shardbag.model.model import Model
-from shardbag.model.plan import Piece
+from shardbag.model.plan import Piece, Plan
 from shardbag.store.activations import VersionId
-from shardbag.store.directory import ModelDirectory
+from shardbag.store.directory import ModelDirectory, line_of_chain
 from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
 from shardbag_shards.versions.background import in_background
@@ -30,6 +31,7 @@ from shardbag_shards.versions.loaded_version import (
     content_ids,
     load,
 )
+from shardbag_shards.versions.memory import SharedMemory
 from shardbag_shards.versions.overlay import OutOfSpareRows
 from shardbag_shards.versions.policy import MAX_UNUSED_VERSIONS
 
@@ -55,12 +57,20 @@ class Loader:
     """
 
     def __init__(
-        self, directory: ModelDirectory, slot: int, planning: Planning, hardware: Hardware
+        self,
+        directory: ModelDirectory,
+        slot: int,
+        planning: Planning,
+        hardware: Hardware,
+        memory: SharedMemory | None = None,
     ) -> None:
         self._directory, self._slot = directory, slot
         self._planning, self._hardware = planning, hardware
-        self.model = self._first_model()
+        self.memory = memory or SharedMemory()
+        self.model, manifest = self._first_model()
         """The one that was planned last. Every version must have its id."""
+        self.bytes_by_slot = slot_bytes(self.model.plan, manifest)
+        """What the model takes on every slot: as first planned, and then as last loaded."""
 
     def load(self, version: VersionId, held: _Versions, is_urgent: bool) -> LoadOutcome:
         """Errors are returned, not raised. An urgent load does not give way to lookups."""
@@ -121,10 +131,13 @@ class Loader:
         def work() -> LoadedVersion:
             model = self._plan(manifest)
             self._check_memory(model, manifest, held)
-            return load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
+            loaded = load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)
+            self.bytes_by_slot = slot_bytes(model.plan, manifest)
+            return loaded
 
         try:
-            return work() if is_urgent or not held else in_background(work)
+            is_serving = held or self.memory.is_serving
+            return in_background(work) if is_serving and not is_urgent else work()
         except DoesNotFit as error:
             if not held:
                 raise
@@ -145,14 +158,14 @@ class Loader:
             restored = changes_that_undo(directory, undone, kept, pieces, start.pooler, keyed)
             copy.overlay.apply(by_row(restored, keyed))
         copy.chain = chain[:shared]
-        contents = content_ids(copy.chain)
+        contents, line = content_ids(copy.chain), line_of_chain(copy.chain)
         if shared == len(chain):
-            yield _updated(start, chain[-1], contents)
+            yield _updated(start, chain[-1], contents, line)
         for update in chain[shared:]:
             copy.overlay.apply(by_row(changes_in(directory, update, pieces), keyed))
             copy.chain.append(update)
-            contents = content_ids([update], contents)
-            yield _updated(start, update, contents)
+            contents, line = content_ids([update], contents), line_of_chain([update], line)
+            yield _updated(start, update, contents, line)
 
     def _pieces(self, model: Model) -> list[Piece]:
         return model.plan.by_shard[self._slot]
@@ -166,38 +179,56 @@ class Loader:
         self.model = self._planning.model(manifest, like=self.model)
         return self.model
 
+    def settle_memory(self, held: _Versions) -> None:
+        """Call it after each load or drop, with the versions that are now held."""
+        if self._planning.memory is not None:
+            self.memory.settle(self, self._held_bytes(held))
+
     def _check_memory(self, model: Model, manifest: Manifest, held: _Versions) -> None:
-        limit, needed = self._planning.memory, sum(self._row_and_map_bytes(model, manifest))
-        used = sum(
-            copy.overlay.nbytes + self._row_and_map_bytes(its, copy.chain[0])[1]
-            for copy, its in {each.copy: each.model for each in held}.items()
-        )
-        if limit is not None and used and used + needed > limit:
+        if (limit := self._planning.memory) is None:
+            return
+        used, needed = self._held_bytes(held), slot_bytes(model.plan, manifest)[self._slot]
+        others = self.memory.try_claim(self, used + needed, limit)
+        # A model that is alone was planned to fit, though a keyed table may have outgrown its plan.
+        if others is not None and used + others:
             raise DoesNotFit(
-                f"this shard holds {format_bytes(used)} and needs {format_bytes(needed)} more, "
-                f"but --memory is {format_bytes(limit)}"
+                f"this shard holds {format_bytes(used + others)} and needs {format_bytes(needed)} "
+                f"more, but --memory is {format_bytes(limit)}"
             )
 
-    def _row_and_map_bytes(self, model: Model, full: Manifest) -> tuple[int, int]:
-        """A keyed piece is taken to have its even share of the full version's keys."""
-        tables = [(piece, model.schema.by_name[piece.table]) for piece in self._pieces(model)]
-        pieces = [(full.row_count(t.name) * piece.rows // t.span, t) for piece, t in tables]
-        in_rows = sum(rows * table.row_bytes for rows, table in pieces)
-        return in_rows, sum(rows * held_row_bytes(table) for rows, table in pieces) - in_rows
+    def _held_bytes(self, held: _Versions) -> int:
+        """The rows with their maps and keys, and the spare rows that updates have filled."""
+        return sum(
+            slot_bytes(plan, copy.chain[0])[self._slot] + copy.overlay.spare_bytes
+            for copy, plan in {each.copy: each.model.plan for each in held}.items()
+        )
 
-    def _first_model(self) -> Model:
+    def _first_model(self) -> tuple[Model, Manifest]:
         """Refuses, before the shard listens, a directory of which no version can be planned."""
         directory, wanted = self._directory, self._directory.wanted().version
         try:
-            return self._planning.model(directory.manifest(wanted))
+            return self._planning.model(manifest := directory.manifest(wanted)), manifest
         except InvalidModel:
             schemas = set()
             for version in older_versions(directory, wanted):
                 with suppress(InvalidModel):
                     if (manifest := directory.manifest(version.number)).schema not in schemas:
                         schemas.add(manifest.schema)
-                        return self._planning.model(manifest)
+                        return self._planning.model(manifest), manifest
             raise
+
+
+def slot_bytes(plan: Plan, manifest: Manifest) -> list[int]:
+    """What a version takes on each slot. A keyed piece counts with its even share of the keys.
+
+    For a row update, which does not say how many keys there are, that is the planned number.
+    """
+    sizes = [0] * plan.num_shards
+    for piece in plan.pieces:
+        table = manifest.schema.by_name[piece.table]
+        count = table.num_embeddings if manifest.parent else manifest.row_count(table.name)
+        sizes[piece.shard] += count * piece.rows // table.span * held_row_bytes(table)
+    return sizes
 
 
 def older_versions(directory: ModelDirectory, wanted: int) -> list[VersionId]:
@@ -216,14 +247,23 @@ def _shared_links(first: list[Manifest], second: list[Manifest]) -> int:
     return len(list(takewhile(lambda pair: pair[0].uid == pair[1].uid, pairs)))
 
 
-def _updated(start: LoadedVersion, manifest: Manifest, contents: bytes) -> LoadedVersion:
+def _updated(
+    start: LoadedVersion, manifest: Manifest, contents: bytes, line: Line
+) -> LoadedVersion:
     """The version that the overlay has just reached. It shares its rows with `start`."""
     model = replace(
         start.model, version=manifest.version, version_uid=manifest.uid, requires=manifest.requires
     )
     locator = start.locator.with_updates()
     start.copy.generations[manifest.uid] = locator.generation
-    return replace(start, model=model, locator=locator, content_ids=contents)
+    return replace(
+        start,
+        model=model,
+        locator=locator,
+        content_ids=contents,
+        line=line,
+        is_behind=manifest.is_behind,
+    )
 
 
 def _without_frames(error: Exception) -> Error:

@@ -2,7 +2,8 @@
 
 The *wanted* version is the one that the directory asks for: the pinned one, or else the newest. A
 *lease* is a caller's request to hold a version for some seconds, renewed with each status call. A
-version is *needed* while it is wanted or leased. A swap from version 1 to 2 goes like this:
+version is *needed* while it is wanted or leased, or is the newest of a line that is kept or leased.
+A swap from version 1 to 2 goes like this:
 
 1. `watch_directory` sees that 2 is wanted, and wakes `load_and_drop`.
 2. `policy.next_action` says to load 2. `Loader` does so on a thread, while 1 keeps serving.
@@ -14,7 +15,7 @@ version is *needed* while it is wanted or leased. A swap from version 1 to 2 goe
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from shardbag.base.errors import Error, InvalidModel
 from shardbag.base.sizes import format_bytes
 from shardbag.store.activations import Activation, VersionId
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import LineHead, find_heads
 from shardbag.v1.shards_pb2 import Lease, StatusRequest
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.versions.failures import LoadFailures, file_states
@@ -33,7 +35,7 @@ from shardbag_shards.versions.policy import Drop, HeldVersion, Load, PolicyInput
 log = logging.getLogger(__name__)
 
 # Routers find a new shard within this time, and only they know which versions are in use.
-_LISTEN_SECONDS = 2.0
+LISTEN_SECONDS = 2.0
 # Leases, idle times and pauses run out without an event, so the policy is asked this often.
 _RECHECK_SECONDS = 0.5
 
@@ -63,6 +65,9 @@ class VersionManager:
         self._directory, self._loader, self._retention = directory, loader, retention
         self._on_change = on_change
         self.wanted = directory.wanted()
+        self.heads = find_heads(directory, self.wanted.kept, self.wanted.version)
+        """By uid: the lines that are wanted, kept or held, as the directory has them."""
+        self._heads_are_for: object = None
         self.held: dict[VersionId, LoadedVersion] = {}
         self.by_uid: dict[str, LoadedVersion] = {}
         """The same versions as `held`, by the name that calls use."""
@@ -75,11 +80,14 @@ class VersionManager:
         self._needed_at: dict[VersionId, float] = {}
         self._last_needed: set[VersionId] = set()
         self._fallbacks = older_versions(directory, self.wanted.version)
-        self._has_loaded = False
+        self._is_starting = True
+        """Until a version has loaded, or each has been tried."""
         # With only one version to have, routers cannot be using another.
         has_choice = self.wanted.version > 1 or self.wanted.is_pinned
-        self._listen_until = time.monotonic() + (_LISTEN_SECONDS if has_choice else 0)
+        self._listen_until = time.monotonic() + (LISTEN_SECONDS if has_choice else 0)
         self._wake = asyncio.Event()
+        self._times_freed = 0
+        self._log_fields = {"fields": {"model": loader.model.name}}
 
     def record_leases(self, request: StatusRequest) -> None:
         """Replace the caller's leases, unless they are for another model."""
@@ -87,76 +95,121 @@ class VersionManager:
         if is_ours and self._leases.replace(request.caller, request.leases):
             self._wake.set()
 
-    def why_unready(self) -> str:
+    def is_leased(self) -> bool:
+        return bool(self._leases.active())
+
+    def why_unready(self, may_fail: bool = False) -> str:
         """Why this shard should not get traffic yet, or "" if it should.
 
         It waits for the versions that routers use, and not only for the wanted one, because a
-        rolling restart stops the next replica as soon as this one is ready.
+        rolling restart stops the next replica as soon as this one is ready. If the model
+        `may_fail`, it waits only until each of them has been tried.
         """
+        failures = self.failures.by_version
         if not self.held:
-            return f"loading version {(self.loading or self.wanted.id).number}"
+            has_failed = may_fail and self.wanted.id in failures and not self.loading
+            return (
+                "" if has_failed else f"loading version {(self.loading or self.wanted.id).number}"
+            )
+        for version in self._newest_of_lines(self.wanted.kept) - self.held.keys() - failures.keys():
+            return f"loading version {version.number}, whose line is kept"
         if not self._leases.has_heard_from_a_caller and time.monotonic() < self._listen_until:
             return "waiting to hear which versions routers use"
         for lease in self._leases.active():
             if lease.version_uid in self.by_uid:
                 continue
-            if failure := self.failures.by_version.get(_leased_id(lease)):
-                if lease.is_current:
+            if failure := failures.get(_leased_id(lease)):
+                if lease.is_current and not may_fail:
                     return f"a router serves version {lease.version}, but: {failure.error}"
             else:
                 return f"loading version {lease.version}, which a router uses"
         return ""
 
     async def watch_directory(self) -> None:
-        """Polls for the wanted version, and for changes to the files of those that failed."""
         while True:
             await asyncio.sleep(self._retention.poll_seconds)
-            wanted, problem, held = self.wanted, "", set(self.held)
-            try:
-                wanted = await asyncio.to_thread(self._directory.wanted)
-            except Error as error:
-                problem = str(error)
-            withdrawn = self.withdrawn
-            if not problem:
-                # `held` is from before the poll: a version loaded since may be newer than `wanted`.
-                self.withdrawn = (withdrawn | _withdrawn(held, wanted)) - {wanted.id}
-            is_same = wanted == self.wanted and problem == self.directory_problem
-            if not is_same or withdrawn != self.withdrawn:
-                if problem and not self.directory_problem:
-                    log.error("cannot look for new versions: %s", problem)
-                self.wanted, self.directory_problem = wanted, problem
-                self._wake.set()
-                self._on_change()
-            for version in self.failures.paused() & self._needed_versions():
-                files = await asyncio.to_thread(file_states, self._directory, version.number)
-                self.failures.retry_if_files_changed(version, files)
+            await self.poll_directory()
 
-    async def load_and_drop(self, is_ready: asyncio.Event) -> None:
-        """Carries out the policy for ever, and sets `is_ready` once the shard can serve.
+    async def poll_directory(self) -> bool:
+        """Look for the wanted version, and at the files of those that failed. True on a change."""
+        before = self.wanted, self.heads, self.directory_problem, self.withdrawn
+        held, lines, problem = set(self.held), {each.line.uid for each in self.held.values()}, ""
+        lines.update(filter(None, (lease.line_uid for lease in self._leases.active())))
+        try:
+            self.wanted, self.heads = await asyncio.to_thread(self._read_directory, lines)
+        except Error as error:
+            problem = str(error)
+        else:
+            # `held` is from before the poll: a version loaded since may be newer than `wanted`.
+            self.withdrawn = (self.withdrawn | _withdrawn(held, self.wanted)) - {self.wanted.id}
+        if problem and not self.directory_problem:
+            log.error("cannot look for new versions: %s", problem, extra=self._log_fields)
+        self.directory_problem = problem
+        if has_changed := before != (self.wanted, self.heads, problem, self.withdrawn):
+            self._wake.set()
+            self._on_change()
+        for version in self.failures.paused() & self._needed_versions():
+            files = await asyncio.to_thread(file_states, self._directory, version.number)
+            self.failures.retry_if_files_changed(version, files)
+        return has_changed
 
-        Raises if no version at all can be loaded at the start, or if the GPU fails.
+    def _read_directory(self, lines: set[str]) -> tuple[Activation, dict[str, LineHead]]:
+        """A line gets a newer version only by becoming the wanted one, so most polls read none."""
+        wanted, heads = self._directory.wanted(), self.heads
+        if (wanted, lines) != self._heads_are_for:
+            heads = find_heads(self._directory, {*lines, *wanted.kept}, wanted.version)
+            self._heads_are_for = wanted, lines
+        return wanted, heads
+
+    async def load_and_drop(self, set_ready: Callable[[], None], may_end: bool = True) -> None:
+        """Carries out the policy for ever, and calls `set_ready` once the shard can serve.
+
+        Raises if the GPU fails or, if it `may_end`, if no version can be loaded at the start.
         """
+        is_ready = False
         while True:
             self._wake.clear()
             action = next_action(self._policy_input())
             if isinstance(action, Drop):
                 await self._drop(action.versions)
                 continue
-            if not is_ready.is_set() and not self.why_unready():
-                is_ready.set()
+            if not is_ready and (is_ready := not self.why_unready()):
+                set_ready()
             if isinstance(action, Load):
-                await self._load(action.version)
+                await self._load(action.version, may_end)
                 continue
-            if not self._has_loaded:
+            if self._is_starting and may_end:
                 raise self.failures.by_version[self.wanted.id].error
+            self._is_starting = False
+            if self._times_freed != self._loader.memory.times_freed:
+                self._times_freed = self._loader.memory.times_freed
+                self.failures.memory_was_freed()
             self.failures.keep_only(self._needed_versions())
-            self.failures.log_new()
+            self.failures.log_new(self._loader.model.name)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_SECONDS):
                     await self._wake.wait()
 
+    async def drop_all(self) -> None:
+        """Once `load_and_drop` has been cancelled. The manager is of no use afterwards."""
+        await self._drop(list(self.held))
+
     def _needed_versions(self) -> set[VersionId]:
-        return {self.wanted.id, *map(_leased_id, self._leases.active())}
+        return {self.wanted.id, *self._leased_versions()}
+
+    def _leased_versions(self) -> set[VersionId]:
+        """A kept line counts as leased."""
+        leases = self._leases.active()
+        lines = [*self.wanted.kept, *(lease.line_uid for lease in leases if lease.line_uid)]
+        return {*map(_leased_id, leases), *self._newest_of_lines(lines)}
+
+    def _newest_of_lines(self, uids: Iterable[str]) -> set[VersionId]:
+        """Not of the wanted version's own line, where a pin holds the later ones back."""
+        heads = [self.heads[uid] for uid in uids if uid in self.heads]
+        is_behind = (wanted := self.held.get(self.wanted.id)) is not None and wanted.is_behind
+        return {
+            head.newest for head in heads if is_behind or not head.line.has(self.wanted.version)
+        }
 
     def _mark_needed(self) -> float:
         """Restarts the idle time of each needed version, and returns the time.
@@ -178,26 +231,37 @@ class VersionManager:
                 for version, loaded in self.held.items()
             },
             keep_seconds=self._retention.keep_previous_seconds,
-            leased=set(map(_leased_id, leases)),
+            leased=self._leased_versions(),
             urgent={_leased_id(lease) for lease in leases if lease.is_urgent},
             # At the start each is tried once, so that a shard with nothing to load comes to an end.
-            failed=self.failures.paused() if self._has_loaded else set(failures),
+            failed=set(failures) if self._is_starting else self.failures.paused(),
             too_large={version for version, failure in failures.items() if failure.lacks_memory},
-            fallbacks=() if self._has_loaded else self._fallbacks,
+            fallbacks=self._fallbacks if self._is_starting else (),
         )
 
-    async def _load(self, version: VersionId) -> None:
+    async def _load(self, version: VersionId, may_end: bool) -> None:
         self.loading, started = version, time.monotonic()
         leases = self._leases.active()
         is_urgent = any(lease.is_urgent and _leased_id(lease) == version for lease in leases)
         files = await asyncio.to_thread(file_states, self._directory, version.number)
         held = list(self.held.values())
-        outcome = await asyncio.to_thread(self._loader.load, version, held, is_urgent)
+        loading = asyncio.ensure_future(
+            asyncio.to_thread(self._loader.load, version, held, is_urgent)
+        )
+        try:
+            outcome = await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            # The thread goes on, and may yet claim memory.
+            loading.add_done_callback(
+                lambda _: self._loader.settle_memory(list(self.held.values()))
+            )
+            raise
         self.loading = None
         for loaded in outcome.loaded:
             self._hold(loaded)
+        self._loader.settle_memory(list(self.held.values()))
         if outcome.loaded:
-            self._has_loaded = True
+            self._is_starting = False
             model, pooler = outcome.loaded[-1].model, outcome.loaded[-1].pooler
             log.info(
                 "loaded %s of version %d of model %r on %s, with %s",
@@ -206,9 +270,8 @@ class VersionManager:
             )
         if (error := outcome.error) is not None:
             # Another version would not mend a broken GPU, or a kernel that does not start.
-            if isinstance(error, DeviceFault) or not (
-                self._has_loaded or isinstance(error, InvalidModel)
-            ):
+            is_hopeless = may_end and self._is_starting and not isinstance(error, InvalidModel)
+            if isinstance(error, DeviceFault) or is_hopeless:
                 raise error
             self._fallbacks = [v for v in self._fallbacks if v.number not in outcome.ruled_out]
             self.failures.add(version, error, files, time.monotonic() - started)
@@ -230,9 +293,11 @@ class VersionManager:
         self.by_uid = {loaded.model.version_uid: loaded for loaded in self.held.values()}
         self._needed_at = {version: self._needed_at[version] for version in self.held}
         self.withdrawn -= set(versions)
-        log.info("let go of version %s", ", ".join(str(each.number) for each in versions))
+        numbers = ", ".join(str(each.number) for each in versions) or "none"
+        log.info("let go of version %s", numbers, extra=self._log_fields)
         self._on_change()
         await asyncio.to_thread(dropped.clear)  # Unmapping a large file takes a while.
+        self._loader.settle_memory(list(self.held.values()))
         self.failures.memory_was_freed()
 
 

@@ -76,8 +76,12 @@ class Overlay:
     @property
     def nbytes(self) -> int:
         """The pieces, and the spare places that have ever been filled."""
+        return sum(piece.nbytes for piece in self.pooler.pieces) + self.spare_bytes
+
+    @property
+    def spare_bytes(self) -> int:
         pairs = zip(self.pooler.pieces, self._free, strict=True)
-        return sum(piece.nbytes + free.most_used * piece.row_bytes for piece, free in pairs)
+        return sum(free.most_used * piece.row_bytes for piece, free in pairs)
 
     def add_reader(self, reader: object) -> int:
         """The newest generation. Its places are not used again for as long as `reader` is alive."""

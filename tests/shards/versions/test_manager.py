@@ -24,7 +24,8 @@ class Version:
     """What the manager reads of a LoadedVersion."""
 
     def __init__(self, version):
-        self.id = version
+        self.id, self.is_behind = version, False
+        self.line = SimpleNamespace(uid=version.uid)
         self.model = SimpleNamespace(version=version.number, version_uid=version.uid, name="m")
         self.pooler = SimpleNamespace(device="cpu", kernel="fbgemm")
         self.copy = SimpleNamespace(number=version, overlay=SimpleNamespace(nbytes=0))
@@ -33,7 +34,8 @@ class Version:
 class Rig:
     """A manager, and both its directory and its loader. Version n has the uid `vn`."""
 
-    model = SimpleNamespace(id="ours")
+    model = SimpleNamespace(id="ours", name="m")
+    memory = SimpleNamespace(times_freed=0)
 
     def __init__(self, clock):
         self._clock = clock
@@ -66,6 +68,9 @@ class Rig:
             return LoadOutcome([], error, [version.number])
         return LoadOutcome([Version(version)], None, [])
 
+    def settle_memory(self, held):
+        pass
+
     async def to_thread(self, function, *arguments):
         """A real thread would race with the fake clock."""
         await asyncio.sleep(self.load_seconds if function == self.load else 0)
@@ -74,7 +79,7 @@ class Rig:
     async def start(self):
         retention = RetentionSettings(poll_seconds=0.25, keep_previous_seconds=KEEP_SECONDS)
         self.manager = VersionManager(self, self, retention, self._announce)
-        loops = self.manager.watch_directory(), self.manager.load_and_drop(self.is_ready)
+        loops = self.manager.watch_directory(), self.manager.load_and_drop(self.is_ready.set)
         self.tasks = [asyncio.create_task(loop) for loop in loops]
         await asyncio.sleep(0.1)
 
@@ -114,6 +119,7 @@ def on_fake_clock(scenario):
         with (
             mock.patch.object(asyncio, "to_thread", rig.to_thread),
             mock.patch.object(manager, "file_states", lambda *_: rig.file_states),
+            mock.patch.object(manager, "find_heads", lambda *_: {}),
         ):
             await scenario(rig)
         for task in rig.tasks:

@@ -31,7 +31,8 @@ def lookup_command(
     except OSError as error:
         raise Error(f"cannot read {file}: {error.strerror}") from None
     fields = read_fields(text)
-    settings = connection.client_options() | {"model": fields.pop("model", None)}
-    with Client(address, timeout, direct=direct, **settings) as client:
+    if connection.model and fields.get("model", connection.model) != connection.model:
+        raise Error(f"--model is {connection.model!r}, but {file} names {fields['model']!r:.80}")
+    with Client(address, timeout, direct=direct, **connection.client_options()) as client:
         pooled = client.lookup(**fields, request_id=request_id)
     sys.stdout.writelines(write_answer(pooled, fields.get("allow_partial", False)))

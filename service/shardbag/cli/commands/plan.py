@@ -6,23 +6,30 @@ from typing import Annotated
 
 import typer
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import Error, InvalidModel
 from shardbag.cli.options.planner import MemoryOption, ShardingOption
-from shardbag.cli.render.plan import print_plan
-from shardbag.model.schema import Dtype, Schema
+from shardbag.cli.render.plan import print_plan, print_totals
+from shardbag.model.schema import Dtype, Schema, Sharding
 from shardbag.planner.planner import make_plan
 from shardbag.planner.report import describe_plan
+from shardbag.planner.sharing import left_out, rotated
 
 
 def plan_command(
+    shards: Annotated[int, typer.Option("--shards", help="The number of shards.")],
     model: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="MODEL_DIR|CONFIG",
             help="A model directory, local or s3://, or a config that gives each table's shape.",
         ),
-    ],
-    shards: Annotated[int, typer.Option("--shards", help="The number of shards.")],
+    ] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(
+            "--root", metavar="DIR", help="Plan every model in this folder, and total them."
+        ),
+    ] = None,
     sharding: ShardingOption = "auto",
     memory: MemoryOption = None,
     dtype: Annotated[
@@ -42,6 +49,13 @@ def plan_command(
     ] = False,
 ) -> None:
     """Show how a model would be divided among shards. No rows are read."""
+    if root is not None and (model, dtype, requests) == (None, None, None):
+        _plan_root(root, shards, sharding, memory, as_json)
+        return
+    if root is not None or model is None:
+        raise InvalidModel(
+            "give a model directory or a config, or else --root with no --dtype or --requests"
+        )
     schema = _read_schema(model, dtype)
     if requests is not None:
         from shardbag.checkpoints.sample import read_sample
@@ -53,6 +67,33 @@ def plan_command(
         print(json.dumps(describe_plan(schema, plan), indent=2))
     else:
         print_plan(schema, plan)
+
+
+def _plan_root(
+    path: str, shards: int, sharding: Sharding, memory: int | None, as_json: bool
+) -> None:
+    """Fails, after the report, if the shards would not serve some model."""
+    from shardbag.store.root import Root
+
+    root, needs, problems = Root(path), {}, {}
+    root.check()
+    for name in root.names():
+        try:
+            if (directory := root.directory(name)).numbers():
+                schema = directory.manifest(directory.wanted().version).schema
+                plan = rotated(make_plan(schema, shards, sharding=sharding, memory=memory), name)
+                needs[name] = [shard["bytes"] for shard in describe_plan(schema, plan)["shards"]]
+        except Error as error:
+            problems[name] = str(error)
+    problems |= left_out(needs, memory)
+    served = {name: sizes for name, sizes in needs.items() if name not in problems}
+    totals = [sum(sizes[slot] for sizes in served.values()) for slot in range(shards)]
+    if as_json:
+        print(json.dumps({"models": served, "total": totals, "problems": problems}, indent=2))
+    else:
+        print_totals(served, totals)
+    if problems:
+        raise InvalidModel("; ".join(f"model {name!r}: {why}" for name, why in problems.items()))
 
 
 def _read_schema(model: str, dtype: Dtype | None) -> Schema:

@@ -22,6 +22,7 @@ from shardbag.cli.running import run_server
 from shardbag.process.children import Parent, keep_running
 from shardbag.process.ports import listen
 from shardbag.process.scratch import scratch_directory
+from shardbag.request.request import Options
 from shardbag.transport.addresses import Address
 from shardbag.transport.peers import targets_of
 from shardbag_shards.kernels.open import check_installed
@@ -40,13 +41,13 @@ def serve_command(
     options: ShardOptions,
     limits: LimitOptions,
     model: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="MODEL_DIR|CHECKPOINT",
             envvar="SHARDBAG_MODEL_DIR",
             help="A model directory, its s3:// URL, or a checkpoint to import for this run.",
         ),
-    ],
+    ] = None,
     shards: Annotated[
         int | None,
         option("shards", "How many shards; by default 1, or the plan's.", min=1, max=256),
@@ -64,19 +65,19 @@ def serve_command(
     ] = None,
     trust_pickle: TrustOption = False,
 ) -> None:
-    """Serve a model from this machine: a router, and its shards on free ports."""
+    """Serve a model or a --root from this machine: a router, and its shards on free ports."""
     from shardbag.checkpoints.formats.detect import is_checkpoint
     from shardbag.planner.plan_file import read_plan
     from shardbag.store.directory import ModelDirectory
-    from shardbag_shards.versions.loader import Loader
 
     # Whatever can be refused is refused before a long import, and before any child starts.
+    options.check_source(model)
     check_installed(options.device, options.kernel)
     settings = server.settings(port, http_port)
     listen(settings.host, port, "--port").close()
     listen(settings.host, http_port, "--http-port").close()
     with ExitStack() as cleanup:
-        if needs_import := "://" not in model and is_checkpoint(Path(model)):
+        if model is not None and "://" not in model and is_checkpoint(Path(model)):
             scratch = cleanup.enter_context(scratch_directory())
             checkpoint, model = model, str(scratch / Path(model).resolve().stem)
             run_import(
@@ -88,17 +89,19 @@ def serve_command(
                 requests=requests,
                 trust_pickle=trust_pickle,
             )
-        directory = ModelDirectory(model)
-        wanted = directory.wanted().version
-        if (config or pooling or dtype or requests) and not needs_import:
+        elif config or pooling or dtype or requests:
+            if model is not None:
+                ModelDirectory(model).wanted()  # A wrong path is the likelier mistake.
             raise Error(
-                f"{model} is already imported, "
+                f"{model or options.root} is already imported, "
                 "so --config, --pooling, --dtype and --requests do not apply"
             )
-        if shards is None and options.plan:
-            shards = read_plan(options.plan, directory.manifest(wanted).schema).num_shards
+        if shards is None and options.plan and model is not None:
+            directory = ModelDirectory(model)
+            schema = directory.manifest(directory.wanted().version).schema
+            shards = read_plan(options.plan, schema).num_shards
         shards = shards or 1
-        Loader(directory, 0, options.planning(shards), options.hardware(0))  # It plans, or refuses.
+        options.models(model, 0, shards, 0)  # It plans a model or lists a root, or refuses.
         shared = as_arguments(replace(server, drain_delay_seconds=0.0), options)
         arguments = ["shard", f"--shards={shards}", "--port=0", "--http-port=0", *shared]
 
@@ -112,7 +115,7 @@ def serve_command(
                 router.cluster.peers.set_targets(targets_of(addresses.values(), settings.security))
 
             for index in range(shards):
-                command = [*arguments, f"--index={index}", "--", model]
+                command = [*arguments, f"--index={index}", *(["--", model] if model else [])]
                 router.server.spawn(keep_running(f"shard {index}", command, partial(found, index)))
             if parent := Parent.find():
                 router.server.spawn(parent.report_to_parent(router.server))
@@ -128,9 +131,15 @@ async def _announce(router: "Router", has_tls: bool) -> None:
         try:
             await asyncio.wait_for(server.is_ready.wait(), _NAG_SECONDS)
         except TimeoutError:
-            log.warning("%s", router.cluster.model.problem())
-    model = router.model()
+            log.warning("%s", router.cluster.catalog.problem())
+    addresses = f"gRPC on {server.address}, HTTP on http{'s' * has_tls}://{server.http_address}"
+    if router.cluster.catalog.is_root:
+        models = router.cluster.catalog.by_name()
+        count = sum(each.current is not None for each in models.values())
+        typer.echo(f"Serving {count} of {len(models)} model(s): {addresses}")
+        return
+    model = await router.model(Options())
     typer.echo(
         f"Serving version {model.version} of {model.name!r} from {model.plan.num_shards} shard(s): "
-        f"gRPC on {server.address}, HTTP on http{'s' * has_tls}://{server.http_address}"
+        + addresses
     )

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from shardbag.base.errors import Error
 from shardbag.cli.options.client import option
 from shardbag.cli.options.server import HttpPort, Port, ServerOptions
 from shardbag.cli.options.shard import ShardOptions
@@ -15,11 +16,14 @@ from shardbag.transport.addresses import Address
 def shard_command(
     server: ServerOptions,
     options: ShardOptions,
-    model_dir: Annotated[
-        str, typer.Argument(envvar="SHARDBAG_MODEL_DIR", help="The model directory.")
-    ],
     index: Annotated[int, option("index", "Which shard this is, from 0.")],
     shards: Annotated[int, option("shards", "How many shards there are.", min=1)],
+    model_dir: Annotated[
+        str | None,
+        typer.Argument(
+            envvar="SHARDBAG_MODEL_DIR", help="The model directory, unless --root is given."
+        ),
+    ] = None,
     port: Port = 50051,
     http_port: HttpPort = 8080,
     gpu: Annotated[
@@ -37,15 +41,18 @@ def shard_command(
     """Run one shard. Processes with the same --index are replicas of each other."""
 
     async def main() -> None:
-        from shardbag.store.directory import ModelDirectory
+        from shardbag_shards.kernels.open import check_installed
         from shardbag_shards.server.shard import Shard
 
+        options.check_source(model_dir)
+        if not 0 <= index < shards:
+            raise Error(f"--index is {index}, but {shards} shards are numbered 0 to {shards - 1}")
+        check_installed(options.device, options.kernel)
         shard = Shard(
-            ModelDirectory(model_dir, options.cache_dir),
+            options.models(model_dir, index, shards, index if gpu is None else gpu),
             index,
-            options.planning(shards),
-            options.hardware(index if gpu is None else gpu),
-            options.retention(),
+            shards,
+            options.threads,
             server.settings(port, http_port),
             str(Address.parse(advertise)) if advertise else "",
         )

@@ -20,7 +20,7 @@ def status_command(
     address: RouterAddress,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:
-    """Show a router's model and shards. Exits with 1 unless every shard has a replica."""
+    """Show a router's models and shards. Exits with 1 unless every shard has a replica."""
     with Client(address, timeout=10.0, **connection.client_options()) as client:
         status = client.status()
     typer.echo(json.dumps(status, indent=2) if as_json else "\n".join(_describe(status)))
@@ -30,6 +30,9 @@ def status_command(
 
 def _describe(status: dict[str, Any]) -> list[str]:
     lines = []
+    if status["is_root"]:
+        rows = [_model_row(model, status["default_model"]) for model in status["models"]]
+        lines += [*in_columns([["model", "version", "problem"], *rows]), ""]
     if status["version"]:
         lines.append(
             f"Model {status['model_name']!r}, version {status['version']}, "
@@ -40,6 +43,11 @@ def _describe(status: dict[str, Any]) -> list[str]:
     lines += in_columns([_HEADINGS, *map(_row, status["replicas"])])
     lines += [f"{r['address']}: {r['problem']}" for r in status["replicas"] if r["problem"]]
     return list(map(printable, lines))
+
+
+def _model_row(model: dict[str, Any], default: str) -> list[str]:
+    name = printable(model["name"]) + (" (default)" if model["name"] == default else "")
+    return [name, str(model["version"] or "-"), model["problem"]]
 
 
 def _version(held: dict[str, Any]) -> str:
@@ -55,7 +63,9 @@ def _row(replica: dict[str, Any]) -> list[str]:
         replica["address"],
         replica["state"],
         ", ".join(map(_version, shard["versions"])),
-        format_bytes(sum(held["table_bytes"] for held in shard["versions"])),
+        format_bytes(sum(held["table_bytes"] for held in shard["versions"]))
+        if shard["model_id"]
+        else "",
         shard["device"],
         shard["kernel"],
     ]

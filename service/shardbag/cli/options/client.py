@@ -31,8 +31,11 @@ TransportOption = Annotated[
 
 @dataclass(frozen=True)
 class ClientOptions:
-    """The flags that say how a command connects to a router."""
+    """The flags that say how a command connects to a router, and to which model."""
 
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="Which of a root's models.")
+    ] = None
     tls: Annotated[
         bool, option("tls", "Use TLS. Any other --tls option implies this.", SECURITY)
     ] = False
@@ -52,6 +55,7 @@ class ClientOptions:
     def client_options(self) -> dict[str, Any]:
         tls = self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name
         return {
+            "model": self.model,
             "tls": Tls(*tls) if self.tls or any(tls) else None,
             "token": read_token(self.token_file) if self.token_file else None,
             "transport": self.transport,

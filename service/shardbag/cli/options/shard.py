@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardbag.base.errors import Error
 from shardbag.cli.options.client import option
 from shardbag.cli.options.planner import MemoryOption, ShardingOption
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
 from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE
 
 if TYPE_CHECKING:
+    from shardbag_shards.models.interface import Models
     from shardbag_shards.versions.loaded_version import Hardware, Planning
     from shardbag_shards.versions.manager import RetentionSettings
 
@@ -33,6 +35,24 @@ def _version_option(name: str, text: str, **limits: float) -> Any:
 class ShardOptions:
     """The flags that every shard takes. Its methods sort them into the shard's own settings."""
 
+    root: Annotated[
+        str | None,
+        option(
+            "root",
+            "Serve every model directory in this folder or s3:// prefix.",
+            _SHARDS,
+            metavar="DIR",
+        ),
+    ] = None
+    default_model: Annotated[
+        str | None,
+        option(
+            "default-model",
+            "With --root: the model for requests that name none.",
+            _SHARDS,
+            metavar="NAME",
+        ),
+    ] = None
     sharding: ShardingOption = "auto"
     memory: MemoryOption = None
     plan: Annotated[
@@ -63,6 +83,30 @@ class ShardOptions:
             "update-room", "GPU memory for row updates, as a share of the rows.", min=0, max=16
         ),
     ] = DEFAULT_GPU_SHARE
+
+    def check_source(self, model_dir: str | None) -> None:
+        if (model_dir is None) == (self.root is None):
+            raise Error("give either a model directory, or --root and a folder of them")
+        if self.root is None and self.default_model is not None:
+            raise Error("--default-model only applies with --root")
+        if self.root is not None and self.plan is not None:
+            raise Error("--plan is one model's, so it does not go with --root")
+
+    def models(self, model_dir: str | None, slot: int, num_shards: int, gpu: int) -> "Models":
+        from shardbag.store.directory import ModelDirectory
+        from shardbag.store.root import Root
+        from shardbag_shards.models.folder import ShardSettings
+        from shardbag_shards.models.root import RootOfModels
+        from shardbag_shards.models.single import SingleModel
+
+        settings = ShardSettings(
+            slot, self.planning(num_shards), self.hardware(gpu), self.retention()
+        )
+        if model_dir is not None:
+            return SingleModel(ModelDirectory(model_dir, self.cache_dir), settings)
+        return RootOfModels(
+            Root(self.root or "", self.cache_dir), self.default_model or "", settings
+        )
 
     def planning(self, num_shards: int) -> "Planning":
         from shardbag_shards.versions.loaded_version import Planning

@@ -11,6 +11,7 @@ from shardbag.model.schema import Schema
 from shardbag.store.blocks import blocks_of, for_each
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.keyed.folding import key_counts
+from shardbag.store.lines import line_heads
 from shardbag.store.manifest import ID_BYTES, Manifest
 
 _MAX_FAULTS = 5
@@ -46,6 +47,10 @@ def show_model(directory: ModelDirectory, check: bool) -> None:
         notes = _notes(manifest) + (["every row checked"] if check else [])
         notes += ["pinned"] if wanted.is_pinned and version == wanted.version else []
         typer.echo(f"version {version}: {', '.join(notes)}")
+    if len(heads := list(line_heads(directory))) > 1 or wanted.kept:
+        for head in reversed(heads):
+            kept = ", kept" if head.line.uid in wanted.kept else ""
+            typer.echo(f"line of versions {head.line}: newest {head.newest.number}{kept}")
     if shown:
         typer.echo(f"\nModel {shown.name!r} (id {shown.model_id}), version {shown.version}:")
         print_tables(shown.schema, key_counts(directory, shown))

@@ -8,7 +8,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from shardbag.base.sizes import format_bytes
-from shardbag.cli.render.text import printable
+from shardbag.cli.render.text import in_columns, printable
 from shardbag.model.cost import held_bytes
 from shardbag.model.plan import Plan
 from shardbag.model.schema import Schema
@@ -51,6 +51,14 @@ def print_plan(schema: Schema, plan: Plan) -> None:
     if keyed := [table for table in schema.tables if table.keyed]:
         sizes = ", ".join(f"{printable(t.name)} {t.num_embeddings:,}" for t in keyed[:PIECES_SHOWN])
         console.print(Text(f"Keys planned for, which updates do not change: {sizes}"))
+
+
+def print_totals(by_model: dict[str, list[int]], totals: list[int]) -> None:
+    """A root's bytes: one row a model, and one column a shard."""
+    lines = [["model", *(f"shard {slot}" for slot in range(len(totals)))]]
+    for name, sizes in [*by_model.items(), ("total", totals)]:
+        lines.append([printable(name), *map(format_bytes, sizes)])
+    print("\n".join(in_columns(lines)))
 
 
 def _listed(schema: Schema, pieces: list[dict[str, Any]]) -> str:

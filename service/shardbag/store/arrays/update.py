@@ -16,6 +16,7 @@ from shardbag.store.arrays.given import GivenKeys, given_row_ids, given_rows
 from shardbag.store.changes import TableChange, Update
 from shardbag.store.datafile import update_tensors
 from shardbag.store.directory import Lineage, ModelDirectory
+from shardbag.store.lines import check_base
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import pack_rows
 
@@ -29,27 +30,32 @@ def publish_update(
     tables: Mapping[str, tuple[Any, Any]] = {},
     *,
     delete: Mapping[str, Any] = {},
+    base: int | None = None,
 ) -> int:
     """Change some rows of the newest version, and return the number of the new one.
 
     `tables` maps a table's name to its `[n]` row ids and their `[n, embedding_dim]` values, as
     NumPy arrays, torch tensors or lists. A keyed table takes keys, and inserts those that are new.
     `delete` maps a keyed table's name to keys that it is to lose, whether or not it has them.
+    With `base`, the newest version must be in the line of that version.
     The update is durable on return, or refused whole.
     """
     directory = ModelDirectory(model_dir)
     while True:
         with suppress(_SchemaChanged):
-            return _publish(directory, tables, delete).version
+            return _publish(directory, tables, delete, base).version
 
 
 def _publish(
-    directory: ModelDirectory, tables: Mapping[str, tuple[Any, Any]], delete: Mapping[str, Any]
+    directory: ModelDirectory,
+    tables: Mapping[str, tuple[Any, Any]],
+    delete: Mapping[str, Any],
+    base: int | None,
 ) -> Manifest:
-    schema = _parent(directory).schema
+    schema = _parent(directory, base).schema
 
     def lineage() -> Lineage:
-        parent = _parent(directory)
+        parent = _parent(directory, base)
         if parent.schema != schema:
             raise _SchemaChanged
         return Lineage(parent)
@@ -57,7 +63,7 @@ def _publish(
     return directory.append(schema, update_tensors(_pack_update(schema, tables, delete)), lineage)
 
 
-def _parent(directory: ModelDirectory) -> Manifest:
+def _parent(directory: ModelDirectory, base: int | None) -> Manifest:
     if (pinned := directory.records.latest().pinned) is not None:
         raise InvalidModel(
             f"{directory} is pinned to version {pinned}, so it takes no row updates; "
@@ -65,6 +71,8 @@ def _parent(directory: ModelDirectory) -> Manifest:
         )
     parent = directory.newest()
     directory.check_size(parent)
+    if base is not None:
+        check_base(directory, parent, base)
     return parent
 
 

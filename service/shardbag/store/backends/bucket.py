@@ -60,6 +60,14 @@ class BucketFiles:
         paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
 
+    def folders(self) -> list[str]:
+        with self.explained("list", ""):
+            found = self.store.list_with_delimiter()["common_prefixes"]
+        return [path.rpartition("/")[2] for path in found]
+
+    def stamp(self) -> None:
+        return None
+
     def exists(self, name: str = "") -> bool:
         if not name:
             return bool(self.entries())

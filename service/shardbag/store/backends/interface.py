@@ -1,7 +1,7 @@
 """What a model directory needs of its storage, be that a disk or a bucket."""
 
 import mmap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -36,6 +36,12 @@ class Files(Protocol):
 
     def entries(self, folder: str = "") -> list[str]:
         """The names in a folder: none, if it does not exist yet."""
+
+    def folders(self) -> list[str]:
+        """The names of the subfolders."""
+
+    def stamp(self) -> Hashable:
+        """Changes when a version or an activation is added. None if that cannot be told cheaply."""
 
     def exists(self, name: str = "") -> bool: ...
 

@@ -10,7 +10,7 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from shardbag.store.manifest import DATA_FOLDER, MANIFEST, Manifest
 _DRAFT_PREFIX = ".shardbag-draft-"
 # After this long, a draft whose writer we cannot see is taken for that of a killed one.
 ABANDONED_SECONDS = 24 * 3600
+_CLOCK_TICK_SECONDS = 2
 
 
 class LocalDraft:
@@ -56,6 +57,7 @@ class LocalFiles:
 
     def __init__(self, path: str | Path) -> None:
         self.root = Path(path)
+        self._stamped = str(self.root), str(self.root / "activations")
 
     @property
     def name(self) -> str:
@@ -67,6 +69,20 @@ class LocalFiles:
     def entries(self, folder: str = "") -> list[str]:
         with explained(f"cannot read the model directory {self.root}"):
             return os.listdir(self.root / folder) if self.exists(folder) else []
+
+    def folders(self) -> list[str]:
+        with explained(f"cannot list {self.root}"), os.scandir(self.root) as found:
+            return [entry.name for entry in found if entry.is_dir()]
+
+    def stamp(self) -> Hashable:
+        times: list[Hashable] = []
+        for folder in self._stamped:
+            with suppress(OSError):
+                status = os.stat(folder)
+                # A second change may come within the same tick of the file system's clock.
+                is_settled = time.time() - status.st_mtime > _CLOCK_TICK_SECONDS
+                times.append((status.st_ino, status.st_mtime_ns) if is_settled else object())
+        return tuple(times)
 
     def exists(self, name: str = "") -> bool:
         with explained(f"cannot read {self.describe(name)}"):

@@ -14,6 +14,7 @@ from shardbag.base.errors import Error, InvalidModel
 from shardbag.model.schema import Table
 from shardbag.store.arrays.update import publish_update
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import check_base
 from shardbag.store.manifest import Manifest
 from shardbag.store.packing import chunk_ranges
 from shardbag.torch.checking import check_table, position_weights
@@ -48,13 +49,20 @@ class Publisher:
     """Publishes the rows that training has read or changed, as row updates.
 
     Make it after `export`, with the same `exclude`. With a sharded or data-parallel model, make it
-    and call `publish` on every rank; only rank 0 uses the directory.
+    and call `publish` on every rank; only rank 0 uses the directory. With `base`, the version that
+    `export` returned, it refuses to write on top of any other line of versions.
     """
 
     def __init__(
-        self, model: nn.Module, model_dir: str | Path, *, exclude: Sequence[str] = ()
+        self,
+        model: nn.Module,
+        model_dir: str | Path,
+        *,
+        exclude: Sequence[str] = (),
+        base: int | None = None,
     ) -> None:
         self._model, self._model_dir, self._exclude = model, model_dir, exclude
+        self._base = base
         self._ranks = Ranks(model, with_copies=True)
         self._ranks.each(self._find)
         self._names = self._ranks.lead(lambda ask: self._open(), lambda question: None)
@@ -151,6 +159,8 @@ class Publisher:
 
     def _check(self, newest: Manifest) -> list[str]:
         """The version's names for the model's tables, which must match its own."""
+        if self._base is not None:
+            check_base(self._directory, newest, self._base)
         where = f"version {newest.version} of {self._model_dir}"
         names = match_names(name_tables(self._collections), newest.schema, self._exclude, where)
         for collection, own_names in zip(self._collections, names, strict=True):
@@ -205,7 +215,7 @@ class Publisher:
                     chunks = np.split(ids, range(step, len(ids), step))
                     update[name] = ids, np.vstack([read(table, chunk) for chunk in chunks])
             if update:
-                version = publish_update(self._model_dir, update)
+                version = publish_update(self._model_dir, update, base=self._base)
             self._base_uid, self._last_uid = chain[0].uid, self._directory.manifest(version).uid
         self._last_ids = wanted
         return version, concerns

@@ -10,14 +10,18 @@ from typing import Any, Self
 from torch import nn
 
 from shardbag.base.errors import NotFound
+from shardbag.client.background import BackgroundCall
 from shardbag.client.sync_client import Client
 from shardbag.model.model import Model
 from shardbag.request.batch import JaggedBatch
 from shardbag.request.pooled import Pooled
+from shardbag.request.request import Selector
 from shardbag.torch.remote.tracing import leave_graph
 
-# Inside a pass: the version that each model answered with first, by model id.
-_pass: ContextVar[dict[str, Model] | None] = ContextVar("shardbag_pass", default=None)
+# Inside a pass: the version that each model answered with first, by name, id and line.
+_pass: ContextVar[dict[tuple[str, str, str], Model] | None] = ContextVar(
+    "shardbag_pass", default=None
+)
 
 _MAX_KNOWN_VERSIONS = 4
 
@@ -54,12 +58,15 @@ def _in_one_pass(forward: Callable[..., Any], /, *arguments: Any, **options: Any
 
 
 class Service:
-    """What the modules of one `attach` share: a client, and any pinned version."""
+    """What the modules of one `attach` share: a client, a model, and any pinned version or line."""
 
-    def __init__(self, client: Client, version: int | None) -> None:
+    def __init__(self, client: Client, selector: Selector) -> None:
         self._client = client
-        self.first = client.model(version)
+        self._name, version, self._base = selector
+        self.first = client.model(version, model=self._name, base=self._base)
         self._pinned = None if version is None else self.first
+        self._line_uid = "" if self._base is None else self.first.line_uid
+        self._key = self.first.name, self.first.id, self._line_uid
         self._known = [self.first]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -72,28 +79,32 @@ class Service:
         self, batch: JaggedBatch | list[JaggedBatch], tables: Sequence[str]
     ) -> Callable[[], tuple[Pooled, Model]]:
         """Send a lookup. The function that is returned waits for it, and describes its version."""
+
+        def send(version: int | None) -> BackgroundCall[Pooled]:
+            selector = self._name, version, self._base if version is None else None
+            return self._client._start_lookup(batch, selector, tables)
+
         number = self.version_in_use()
-        unread = [self._client._start_lookup(batch, tables=tables, version=number)]
+        unread = [send(number)]
 
         @cache
         def reply() -> Pooled:
-            if unread:  # A call gives its outcome once, so a wait after a failed one asks again.
-                return unread.pop().result()
-            return self._client.lookup(batch, tables=tables, version=number)
+            # A call gives its outcome once, so a wait after a failed one asks again.
+            return (unread.pop() if unread else send(number)).result()
 
         def wait() -> tuple[Pooled, Model]:
             pooled = reply()
             # It may have been sent before the pass had a version, and a swap came in between.
             if (wanted := self._wanted()) and not _is_from(pooled, wanted):
-                pooled = self._client.lookup(batch, tables=tables, version=wanted.version)
+                pooled = send(wanted.version).result()
             model = wanted or self._describe(pooled)
-            if not _is_from(pooled, model):
+            if not _is_from(pooled, model) or self._line_uid not in ("", model.line_uid):
                 raise NotFound(
                     f"version {model.version} of {model.name!r} was deleted while in use, and "
                     "another has taken its number; attach again, with the dense layers that fit it"
                 )
             if (versions := _pass.get()) is not None:
-                versions.setdefault(self.first.id, model)
+                versions.setdefault(self._key, model)
             return pooled, model
 
         return wait
@@ -103,13 +114,13 @@ class Service:
         return wanted.version if (wanted := self._wanted()) else None
 
     def _wanted(self) -> Model | None:
-        return self._pinned or (_pass.get() or {}).get(self.first.id)
+        return self._pinned or (_pass.get() or {}).get(self._key)
 
     def _describe(self, pooled: Pooled) -> Model:
         for model in self._known:
             if _is_from(pooled, model):
                 return model
-        model = self._client.model(pooled.version)
+        model = self._client.model(pooled.version, model=self._name)
         self._known = [model, *self._known][:_MAX_KNOWN_VERSIONS]
         return model
 

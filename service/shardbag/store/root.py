@@ -1,0 +1,37 @@
+"""A root: a folder, or a prefix in a bucket, whose subfolders are model directories."""
+
+from pathlib import Path
+
+from shardbag.base.errors import InvalidModel
+from shardbag.store.backends.interface import open_files
+from shardbag.store.directory import MANIFEST, ModelDirectory
+
+
+class Root:
+    """Names the subfolders. One is a model as soon as it has a version's folder."""
+
+    def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
+        self._files, self._cache_dir = open_files(path, cache_dir), cache_dir
+
+    def __str__(self) -> str:
+        return self._files.describe()
+
+    def names(self) -> list[str]:
+        """A root that has gone is an error, and not an empty one."""
+        return sorted(
+            name
+            for name in self._files.folders()
+            if not name.startswith(".") and name != "lost+found" and name.isprintable()
+        )
+
+    def directory(self, name: str) -> ModelDirectory:
+        return ModelDirectory(self._files.describe(name), self._cache_dir)
+
+    def check(self) -> None:
+        """Refuse what cannot be listed, or is one model's directory."""
+        for name in self.names():
+            if name.isdecimal() and self._files.exists(f"{name}/{MANIFEST}"):
+                raise InvalidModel(
+                    f"{self} is a model directory, not a root of models; give the folder above "
+                    "it, or leave --root out"
+                )

@@ -1,0 +1,1 @@
+"""The models that a shard serves: one model directory, or all those under a root."""

@@ -1,0 +1,80 @@
+"""One subfolder of a root: whether it holds a model, and when to look at it again."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+from shardbag.base.errors import Error, InvalidModel
+from shardbag.store.directory import ModelDirectory
+from shardbag_shards.versions.loaded_version import Hardware, Planning
+from shardbag_shards.versions.loader import Loader
+from shardbag_shards.versions.manager import RetentionSettings, VersionManager
+from shardbag_shards.versions.memory import SharedMemory
+
+log = logging.getLogger(__name__)
+
+# Storage that gives no sign of changes is polled at full pace for this long after one.
+_BUSY_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class ShardSettings:
+    """What every model of a shard is loaded with."""
+
+    slot: int
+    planning: Planning
+    hardware: Hardware
+    retention: RetentionSettings
+
+
+class Folder:
+    """Polling every model at full pace would keep an idle shard busy, so quiet ones get less.
+
+    Its methods block.
+    """
+
+    def __init__(self, name: str, directory: ModelDirectory) -> None:
+        self.name, self.directory = name, directory
+        self._stamp: Hashable = None
+        self._polled_at = self._changed_at = -float("inf")
+
+    def is_due(self, quiet_seconds: float) -> bool:
+        """Whether to poll it now. A quiet folder is polled once in `quiet_seconds`."""
+        now, stamp = time.monotonic(), self.directory.files.stamp()
+        has_changed = stamp != self._stamp
+        is_busy = stamp is None and now - self._changed_at < _BUSY_SECONDS
+        if not (has_changed or is_busy or now - self._polled_at >= quiet_seconds):
+            return False
+        self._stamp, self._polled_at = stamp, now
+        return True
+
+    def note_change(self) -> None:
+        self._changed_at = time.monotonic()
+
+    def has_versions(self) -> bool:
+        """A folder that cannot be read may have some."""
+        try:
+            return bool(self.directory.numbers())
+        except InvalidModel:
+            return True
+
+    def holds_another_model(self, model_id: str) -> bool:
+        try:
+            return self.directory.newest().model_id != model_id
+        except InvalidModel:
+            return False
+
+    def open(
+        self, settings: ShardSettings, memory: SharedMemory, on_change: Callable[[], None]
+    ) -> tuple[Loader, VersionManager]:
+        """Plans it, and loads no rows yet. Whatever is wrong with it concerns only this model."""
+        planning = replace(settings.planning, name=self.name)
+        try:
+            loader = Loader(self.directory, settings.slot, planning, settings.hardware, memory)
+            return loader, VersionManager(self.directory, loader, settings.retention, on_change)
+        except Error:
+            raise
+        except Exception as error:
+            log.debug("cannot open model %r", self.name, exc_info=error)
+            raise Error(f"{type(error).__name__}: {error}") from None
