@@ -1,6 +1,6 @@
 apiVersion: v2
 name: shardbag
-description: Serves the embedding tables of one model from routers and shards
+description: Serves the embedding tables of one or several models from routers and shards
 type: application
 version: 0.1.0
 appVersion: 0.1.0

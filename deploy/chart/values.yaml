@@ -11,6 +11,10 @@ model:
   volume: {}
   # and the model directory's path within it.
   path: ""
+  # With true, `url` or `path` is a root: each of its subfolders is served as a model of that name.
+  root: false
+  # The root's model for lookups that name none. Without it, every lookup must name one.
+  default: ""
   # How often each shard looks for a new version. In object storage, each look costs requests.
   pollSeconds: 2
 

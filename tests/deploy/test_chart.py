@@ -27,6 +27,12 @@ def test_it_passes_lint(hardware):
         ({"model": {"url": "s3://models/ctr"}}, "exactly one of model.url and model.volume"),
         ({"model": {"volume": None}}, "exactly one of model.url and model.volume"),
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.secretName"),
+        ({"model": {"root": "s3://models"}}, "model.root"),
+        ({"model": {"default": "ctr"}}, "model.default needs model.root"),
+        ({"model": {"root": True, "default": "shop/ctr"}}, "name of a subfolder"),
+        ({"model": {"root": True, "default": ".ctr"}}, "name of a subfolder"),
+        ({"shards": {"extraArgs": ["--root=/models"]}}, "set model.root: true"),
+        ({"model": {"root": True}, "shards": {"extraArgs": ["--plan", "p"]}}, "one model's"),
     ],
 )
 def test_it_refuses_bad_values(values, message):
@@ -43,6 +49,13 @@ def test_the_manuals_values_take_four_gpus():
         for container in each["spec"]["template"]["spec"]["containers"]
     ]
     assert gpus == [2, 2]
+
+
+def test_the_manuals_root_is_served_with_its_default():
+    (block,) = (b for b in code_blocks("operations/kubernetes.md", "yaml") if "root: true" in b)
+    pod = of_kind(render(yaml.safe_load(block)), "StatefulSet")["ctr-a-0"]["spec"]["template"]
+    arguments = pod["spec"]["containers"][0]["args"]
+    assert arguments[:3] == ["shard", "--root=s3://models/shop", "--default-model=ctr"]
 
 
 def test_it_refuses_a_name_that_would_be_too_long_for_a_statefulset():

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import yaml
@@ -16,11 +16,15 @@ FOLDER = ROOT / "deploy" / "compose"
 MODEL = mixed_model()
 
 
+def configured(*files, **variables):
+    command = "docker-compose", *(f"--file={FOLDER / f}" for f in files), "config", "--format=json"
+    return json.loads(call(*command, env=os.environ | variables))["services"]
+
+
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     model_dir = MODEL.write(tmp_path_factory.mktemp("models") / "ctr")
-    command = "docker-compose", f"--file={FOLDER / 'compose.yaml'}", "config", "--format=json"
-    return json.loads(call(*command, env=os.environ | {"MODEL_DIR": str(model_dir)}))["services"]
+    return configured("compose.yaml", MODEL_DIR=str(model_dir))
 
 
 def test_its_files_and_build_targets_exist(services):
@@ -47,7 +51,8 @@ def test_prometheus_scrapes_every_server_and_finds_its_rules(services, tmp_path)
     assert (job["job_name"], job["static_configs"]) == ("shardbag", [{"targets": servers}])
 
 
-def test_its_commands_form_a_cluster(services):
+@contextmanager
+def started(services):
     with ExitStack() as stack:
         flags = {}
         for name in ("shard-0", "shard-1"):
@@ -57,7 +62,26 @@ def test_its_commands_form_a_cluster(services):
             shard = stack.enter_context(Process(*command))
             flags[f"--shard={name}:50051"] = f"--shard={shard.address}"
         verb, *shards = services["router"]["command"]
-        router = stack.enter_context(Process(verb, *(flags[flag] for flag in shards))).wait_ready()
-        features = {"left": [[3, 4]], "right": [[299]]}
-        (values,) = router.json("/v1/lookup", {"features": features})["values"]
-        assert values == pytest.approx(MODEL.values(features)[0], abs=1e-5)
+        yield stack.enter_context(Process(verb, *(flags[flag] for flag in shards))).wait_ready()
+
+
+def check(router, reference, **fields):
+    features = {"left": [[3, 4]], "right": [[299]]}
+    (values,) = router.json("/v1/lookup", {"features": features} | fields)["values"]
+    assert values == pytest.approx(reference.values(features)[0], abs=1e-5)
+
+
+def test_its_commands_form_a_cluster(services):
+    with started(services) as router:
+        check(router, MODEL)
+
+
+@pytest.mark.parametrize("default", ["", "ctr"])
+def test_with_the_second_file_it_serves_a_root(tmp_path, default):
+    MODEL.write(tmp_path / "ctr")
+    (other := mixed_model(seed=1)).write(tmp_path / "feed")
+    root = configured("compose.yaml", "root.yaml", MODEL_DIR=str(tmp_path), DEFAULT_MODEL=default)
+    with started(root) as router:
+        assert router.json("/v1/shards")["default_model"] == default
+        check(router, MODEL, model=None if default else "ctr")
+        check(router, other, model="feed")

@@ -156,3 +156,11 @@ def test_the_optional_parts_are_admitted(release):
     assert [target["name"]] == list(release.list("deployments"))
     dashboards = release.list("configmaps")["ctr-dashboards"]["data"]
     assert set(dashboards) == {"shardbag-service.json", "shardbag-shards.json"}
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_running_release_neither_becomes_a_root_nor_stops_being_one(release, is_root):
+    for _ in range(2):
+        release.upgrade({"model": {"root": is_root}})
+    with pytest.raises(Failed, match="install another release"):
+        release.upgrade({"model": {"root": not is_root}})

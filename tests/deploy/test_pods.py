@@ -3,11 +3,14 @@
 import json
 from dataclasses import replace
 
+import httpx
 import numpy as np
+import obstore
 import pytest
 
 import shardbag
 from shardbag.base.errors import Unauthenticated
+from shardbag.store.directory import ModelDirectory
 from tests.deploy.support import credentials
 from tests.deploy.support.credentials import TOKEN, Credentials
 from tests.deploy.support.local_pods import LocalPods
@@ -79,18 +82,67 @@ def test_logs_are_json(cluster):
         assert first["process"] == ("router" if slot is None else f"shard {slot}")
 
 
-def test_a_model_in_object_storage_is_served(tmp_path, tmp_path_factory, monkeypatch):
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    """The Secret that opens a real S3 server."""
+    with (
+        pytest.MonkeyPatch.context() as monkeypatch,
+        seaweedfs(tmp_path_factory.mktemp("s3"), monkeypatch) as port,
+    ):
+        yield {"bucket": aws_variables(port)}
+
+
+def test_a_model_in_object_storage_is_served(tmp_path, bucket):
     values = {
         "model": {"url": "s3://models/ctr", "credentialsSecret": "bucket"},
         "shards": {"replicas": 1},
         "router": {"replicas": 1},
     }
-    with seaweedfs(tmp_path_factory.mktemp("s3"), monkeypatch) as port:
-        MODEL.write("s3://models/ctr")
-        with LocalPods(render(values), tmp_path, {"bucket": aws_variables(port)}).started() as pods:
-            with shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client:
-                MODEL.check(client.lookup(*REQUEST), *REQUEST)
-            assert list((pods.pods["ctr-a-0-0"].folder / "cache").iterdir())
+    MODEL.write("s3://models/ctr")
+    with LocalPods(render(values), tmp_path, bucket).started() as pods:
+        with shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client:
+            MODEL.check(client.lookup(*REQUEST), *REQUEST)
+        assert list((pods.pods["ctr-a-0-0"].folder / "cache").iterdir())
+
+
+def test_models_come_and_go_in_a_root_in_object_storage(tmp_path, bucket):
+    root, default = "s3://models/shop", "ctr: $(AWS_REGION)"
+    models = {default: MODEL, "old": mixed_model(seed=1), "new": mixed_model(seed=2)}
+    source = {"url": root, "credentialsSecret": "bucket", "pollSeconds": 0.2}
+    values = {
+        "model": source | {"root": True, "default": default},
+        "shards": {"replicas": 1},
+        "router": {"replicas": 1},
+    }
+    for name in (default, "old"):
+        models[name].write(f"{root}/{name}")
+    with (
+        LocalPods(render(values), tmp_path, bucket).started() as pods,
+        shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client,
+    ):
+        url = f"http://{pods.pods['ctr-router-0'].address('http')}/v1/models"
+
+        def serves(*names):
+            MODEL.check(client.lookup(*REQUEST), *REQUEST)  # The default answers throughout.
+            listed = httpx.get(url, trust_env=False, timeout=60).json()["models"]
+            return listed == [{"name": name, "version": 1, "problem": ""} for name in names]
+
+        def check(name):
+            models[name].check(client.lookup(*REQUEST, model=name), *REQUEST)
+
+        assert serves(default, "old")
+        check("old")
+
+        models["new"].write(f"{root}/new")
+        wait_until(lambda: serves(default, "new", "old"), "the new model is served")
+        check("new")
+
+        store = ModelDirectory(f"{root}/old").files.store
+        obstore.delete(store, [each["path"] for each in store.list().collect()])
+        wait_until(lambda: serves(default, "new"), "the old model is gone")
+        with pytest.raises(shardbag.NotFound, match="'old' is not served"):
+            check("old")
+        check("new")
 
 
 def test_a_router_moves_to_the_other_group_when_its_own_stops(tmp_path):

@@ -7,6 +7,24 @@
 {{- fail "set exactly one of model.url and model.volume" }}
 {{- end }}
 
+{{- with .Values.model.default }}
+{{- if not $.Values.model.root }}
+{{- fail "model.default needs model.root: true" }}
+{{- end }}
+{{- if or (contains "/" .) (hasPrefix "." .) }}
+{{- fail (printf "model.default is %q, but must be the name of a subfolder of the root, with no slash and no leading dot" .) }}
+{{- end }}
+{{- end }}
+
+{{- range .Values.shards.extraArgs }}
+{{- if regexMatch "^--root(=|$)" . }}
+{{- fail "set model.root: true, in place of --root in shards.extraArgs" }}
+{{- end }}
+{{- if and $.Values.model.root (regexMatch "^--plan(=|$)" .) }}
+{{- fail "--plan in shards.extraArgs is one model's, so it does not go with model.root" }}
+{{- end }}
+{{- end }}
+
 {{- if and .Values.tls.mutual (not .Values.tls.secretName) }}
 {{- fail "tls.mutual needs tls.secretName" }}
 {{- end }}
@@ -24,6 +42,9 @@
 {{- $running := dig "metadata" "annotations" "shardbag/plan" $wanted . }}
 {{- if ne $running $wanted }}
 {{- fail (printf "%s runs with %q, and changing that to %q in place would interrupt lookups: add a group with another name, then remove this one" .metadata.name $running $wanted) }}
+{{- end }}
+{{- if ne (dig "metadata" "annotations" "shardbag/root" "" . | empty) (empty $.Values.model.root) }}
+{{- fail (printf "changing model.root while %s runs would interrupt lookups: install another release, and move the callers to it" .metadata.name) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- $shards := .Values.shards }}
 {{- $model := .Values.model }}
+{{- $source := $model.url | default (printf "/models/%s" $model.path) }}
 {{- range $group := $shards.groups }}
 {{- $resources := deepCopy ($group.resources | default $shards.resources | default dict) }}
 {{- if eq $shards.device "cuda" }}
@@ -16,6 +17,9 @@ metadata:
   labels: {{- merge (fromYaml $selector) (include "shardbag.labels" $ | fromYaml) | toYaml | nindent 4 }}
   annotations:
     shardbag/plan: {{ include "shardbag.planArgs" $group | quote }}
+    {{- if $model.root }}
+    shardbag/root: "true"
+    {{- end }}
 spec:
   serviceName: {{ $.Release.Name }}-shards
   replicas: {{ int $shards.replicas }}
@@ -47,11 +51,16 @@ spec:
           {{- include "shardbag.container" (list $ $shards) | nindent 10 }}
           args:
             - shard
-            {{- if $model.url }}
-            - {{ include "shardbag.literal" $model.url }}
-            - --cache-dir=/cache
+            {{- if $model.root }}
+            - {{ printf "--root=%s" $source | include "shardbag.literal" }}
             {{- else }}
-            - {{ printf "/models/%s" $model.path | include "shardbag.literal" }}
+            - {{ include "shardbag.literal" $source }}
+            {{- end }}
+            {{- with $model.default }}
+            - {{ printf "--default-model=%s" . | include "shardbag.literal" }}
+            {{- end }}
+            {{- if $model.url }}
+            - --cache-dir=/cache
             {{- end }}
             - --index={{ $slot }}
             {{- range include "shardbag.planArgs" $group | splitList " " }}
