@@ -1,4 +1,5 @@
 # Routers and shards are scraped as one job. The chart narrows each selector to its own release.
+# Every rule also takes series with no `model` label, which is all that release 0.1.0 reports.
 groups:
   - name: shardbag
     rules:
@@ -20,10 +21,37 @@ groups:
             sum by (namespace, job, le) (rate(shardbag_request_seconds_bucket{job="shardbag"}[5m]))
           )
 
-      # As seen by the router that sees the fewest.
+      - record: job_model_outcome:shardbag_requests:rate5m
+        expr: |
+          sum by (namespace, job, model, outcome) (rate(shardbag_requests_total{job="shardbag"}[5m]))
+
+      # Lookups that end before their model is known have no `model`. Nearly all of those fail, so
+      # they are taken as a share of all lookups, and not of each other.
+      - record: job_model_outcome:shardbag_requests:ratio_rate5m
+        expr: |
+          job_model_outcome:shardbag_requests:rate5m{job="shardbag"}
+          / ignoring (outcome) group_left () (
+            sum without (outcome) (job_model_outcome:shardbag_requests:rate5m{job="shardbag", model!=""})
+            or sum without (model, outcome) (job_model_outcome:shardbag_requests:rate5m{job="shardbag"})
+          )
+
+      - record: job_model:shardbag_errors:ratio_rate5m
+        expr: |
+          sum without (outcome) (
+            job_model_outcome:shardbag_requests:ratio_rate5m{job="shardbag", outcome=~"unavailable|deadline_exceeded|internal"}
+          )
+
+      - record: job_model:shardbag_request_seconds:p99_5m
+        expr: |
+          histogram_quantile(0.99,
+            sum by (namespace, job, model, le) (rate(shardbag_request_seconds_bucket{job="shardbag"}[5m]))
+          )
+
+      # As seen by the router that sees the fewest. A replica counts while it holds any model, so a
+      # lost shard raises one alert, and one model's trouble does not pass for a lost shard.
       - record: job_shard:shardbag_replicas:min
         expr: |
-          min by (namespace, job, shard) (shardbag_replicas{job="shardbag"})
+          min by (namespace, job, shard) (max without (model) (shardbag_replicas{job="shardbag"}))
 
       # `shards`, the size of the plan, keeps the two groups of a resharding apart.
       - record: job_shard:shardbag_shard_ids:rate5m
@@ -35,20 +63,20 @@ groups:
 
       - alert: ShardbagErrors
         expr: |
-          job:shardbag_errors:ratio_rate5m{job="shardbag"} > 0.01
+          job_model:shardbag_errors:ratio_rate5m{job="shardbag"} > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of lookups fail."
+          summary: "{{ $value | humanizePercentage }} of lookups{{ with $labels.model }} of model {{ . }}{{ end }} fail."
           runbook: docs/operations/runbook.md#shardbagerrors
 
       - alert: ShardbagSlowLookups
         expr: |
-          job:shardbag_request_seconds:p99_5m{job="shardbag"} > 0.1
+          job_model:shardbag_request_seconds:p99_5m{job="shardbag"} > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "One lookup in a hundred takes over {{ $value | humanizeDuration }}."
+          summary: "One lookup in a hundred{{ with $labels.model }} of model {{ . }}{{ end }} takes over {{ $value | humanizeDuration }}."
           runbook: docs/operations/runbook.md#shardbagslowlookups
 
       - alert: ShardbagShardDown
@@ -59,6 +87,20 @@ groups:
         annotations:
           summary: "Shard {{ $labels.shard }} has no live replica."
           runbook: docs/operations/runbook.md#shardbagsharddown
+
+      # It has been served, or has failed to load: a new model that is still loading is no fault.
+      - alert: ShardbagModelUnavailable
+        expr: |
+          min by (namespace, job, model) (shardbag_model_available{job="shardbag"}) == 0
+          and on (namespace, job, model) (
+            shardbag_replicas{job="shardbag"} == 0 or shardbag_shard_load_failed{job="shardbag"} == 1
+          )
+          unless on (namespace, job) job_shard:shardbag_replicas:min{job="shardbag"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} cannot be served."
+          runbook: docs/operations/runbook.md#shardbagmodelunavailable
 
       # A router that has never had a complete model reports no replicas at all.
       - alert: ShardbagNoRouter
@@ -73,12 +115,13 @@ groups:
 
       - alert: ShardbagOverloaded
         expr: |
-          sum by (namespace, job) (job_outcome:shardbag_requests:rate5m{job="shardbag", outcome="overloaded"})
-          / sum by (namespace, job) (job_outcome:shardbag_requests:rate5m{job="shardbag"}) > 0.01
+          sum without (outcome) (
+            job_model_outcome:shardbag_requests:ratio_rate5m{job="shardbag", outcome="overloaded"}
+          ) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of lookups are refused for overload."
+          summary: "{{ $value | humanizePercentage }} of lookups{{ with $labels.model }} of model {{ . }}{{ end }} are refused for overload."
           runbook: docs/operations/runbook.md#shardbagoverloaded
 
       - alert: ShardbagGpuMemory
@@ -103,6 +146,7 @@ groups:
           summary: 'Shard {{ $labels.shard }} looks up {{ printf "%.1f" $value }} times the mean of rows.'
           runbook: docs/operations/runbook.md#shardbagskew
 
+      # The version is 0 for a model of a root that is unreadable, or was given no memory.
       - alert: ShardbagVersionNotLoaded
         expr: |
           shardbag_shard_wanted_version{job="shardbag"}
@@ -110,7 +154,10 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.instance }} cannot load version {{ printf "%.0f" $value }}.'
+          summary: >-
+            {{ $labels.instance }} cannot load
+            {{ if $value }}version {{ printf "%.0f" $value }}{{ else }}any version{{ end }}
+            {{- with $labels.model }} of model {{ . }}{{ end }}.
           runbook: docs/operations/runbook.md#shardbagversionnotloaded
 
   # Leave this group out if you run one replica by choice.
