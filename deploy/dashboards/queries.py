@@ -1,8 +1,24 @@
-"""PromQL for the release that a dashboard's variables select."""
+"""PromQL for the release and the models that a dashboard's variables select."""
+
+# How the names of the metrics that are by model begin. The others are of a whole process.
+_BY_MODEL = (
+    "shardbag_feature_",
+    "shardbag_load_seconds",
+    "shardbag_model_",
+    "shardbag_replicas",
+    "shardbag_request",
+    "shardbag_table_bytes",
+    "shardbag_shard_load_failed",
+    "shardbag_shard_request",
+    "shardbag_shard_table_",
+    "shardbag_shard_version",
+    "shardbag_shard_wanted_version",
+)
 
 
 def now(metric: str, *matchers: str) -> str:
-    selector = ", ".join(['namespace=~"$namespace"', 'job="$job"', *matchers])
+    model = ['model=~"$model"'] if metric.startswith(_BY_MODEL) else []
+    selector = ", ".join(['namespace=~"$namespace"', 'job="$job"', *model, *matchers])
     return f"{metric}{{{selector}}}"
 
 

@@ -7,23 +7,25 @@ from deploy.dashboards.queries import mean, now, of_routers, quantile, rate
 from deploy.dashboards.widgets import frame, graph, number
 
 _REQUESTS, _SECONDS = "shardbag_requests_total", "shardbag_request_seconds"
+_MODEL = "{{model}}"
 
 
 def service() -> Dashboard:
     board = frame("service")
-    failures = rate(_REQUESTS, "", 'outcome=~"unavailable|deadline_exceeded|internal"')
-    for title, unit, query in (
-        ("Lookups", "reqps", rate(_REQUESTS)),
-        ("Failing", "percentunit", f"{failures} / {rate(_REQUESTS)}"),
-        ("p99", "s", quantile(0.99, _SECONDS)),
-        ("Version", "none", f"min({now('shardbag_model_version')})"),
-        ("Ready routers", "none", f"sum({now('shardbag_ready')})"),
-        ("Fewest replicas", "none", f"min({now('shardbag_replicas')})"),
+    version = f"min by (model) ({now('shardbag_model_version')})"
+    for stat in (
+        number("Lookups", "reqps", rate(_REQUESTS)),
+        number("Failing", "percentunit", _failing()),
+        number("p99", "s", quantile(0.99, _SECONDS)),
+        number("Version", "none", version, _MODEL),
+        number("Ready routers", "none", f"sum({now('shardbag_ready')})"),
+        number("Fewest replicas", "none", f"min({now('shardbag_replicas')})"),
     ):
-        board.with_panel(number(title, unit, query))
+        board.with_panel(stat)
 
     for row, panels in (
         ("Lookups", _lookups()),
+        ("Models", _models()),
         ("Features", _features()),
         ("Routers", _routers()),
     ):
@@ -31,6 +33,11 @@ def service() -> Dashboard:
         for panel in panels:
             board.with_panel(panel)
     return board
+
+
+def _failing(by: str = "") -> str:
+    failures = rate(_REQUESTS, by, 'outcome=~"unavailable|deadline_exceeded|internal"')
+    return f"{failures} / {rate(_REQUESTS, by)}"
 
 
 def _lookups() -> list[Panel]:
@@ -51,16 +58,28 @@ def _lookups() -> list[Panel]:
     ]
 
 
+def _models() -> list[Panel]:
+    available = f"min by (model) ({now('shardbag_model_available')})"
+    return [
+        graph("Available", "none", {_MODEL: available}).span(6),
+        graph("Lookups by model", "reqps", {_MODEL: rate(_REQUESTS, "model")}).span(6),
+        graph("Failing by model", "percentunit", {_MODEL: _failing("model")}).span(6),
+        graph("p99 by model", "s", {_MODEL: quantile(0.99, _SECONDS, "model")}).span(6),
+    ]
+
+
 def _features() -> list[Panel]:
     ids, bags, empty = (
-        rate(f"shardbag_feature_{name}_total", "feature") for name in ("ids", "bags", "empty_bags")
+        rate(f"shardbag_feature_{name}_total", "model, feature")
+        for name in ("ids", "bags", "empty_bags")
     )
-    skipped = rate("shardbag_feature_skipped_ids_total", "feature, table")
-    unknown = rate("shardbag_feature_unknown_keys_total", "feature, table")
-    dropped = {"{{feature}} in {{table}}, skipped": skipped, "{{feature}} in {{table}}": unknown}
+    skipped = rate("shardbag_feature_skipped_ids_total", "model, feature, table")
+    unknown = rate("shardbag_feature_unknown_keys_total", "model, feature, table")
+    feature, in_table = "{{model}} {{feature}}", "{{model}} {{feature}} in {{table}}"
+    dropped = {f"{in_table}, skipped": skipped, in_table: unknown}
     return [
-        graph("Ids in a bag", "short", {"{{feature}}": f"{ids} / {bags}"}),
-        graph("Empty bags", "percentunit", {"{{feature}}": f"{empty} / {bags}"}),
+        graph("Ids in a bag", "short", {feature: f"{ids} / {bags}"}),
+        graph("Empty bags", "percentunit", {feature: f"{empty} / {bags}"}),
         graph("Unknown keys and skipped ids", "cps", dropped),
     ]
 

@@ -7,6 +7,7 @@ from deploy.dashboards.queries import mean, now, of_shards, quantile, rate
 from deploy.dashboards.widgets import frame, graph
 
 _POD = "{{instance}}"
+_MODEL_ON_POD = "{{model}} {{instance}}"
 _REPLICA = "shard {{shard}}: {{instance}}"
 
 
@@ -22,17 +23,18 @@ def shards() -> Dashboard:
 def _health() -> list[Panel]:
     replicas = f"min by (shard) ({now('shardbag_replicas')})"
     versions = {
-        "wanted": f"max({now('shardbag_shard_wanted_version')})",
-        _POD: now("shardbag_shard_version"),
+        "{{model}} wanted": f"max by (model) ({now('shardbag_shard_wanted_version')})",
+        _MODEL_ON_POD: now("shardbag_shard_version"),
     }
+    failed = now("shardbag_shard_load_failed")
     outcomes = rate("shardbag_shard_requests_total", "outcome")
     return [
         graph("Live replicas", "none", {"shard {{shard}}": replicas}),
         graph("Ready", "none", {_POD: now("shardbag_shard_ready")}),
         graph("Outcomes of calls", "reqps", {"{{outcome}}": outcomes}),
         graph("Versions", "none", versions),
-        graph("Cannot load the wanted version", "none", {_POD: now("shardbag_shard_load_failed")}),
-        graph("Time of the last load", "s", {_POD: now("shardbag_load_seconds")}),
+        graph("Cannot load the wanted version", "none", {_MODEL_ON_POD: failed}),
+        graph("Time of the last load", "s", {_MODEL_ON_POD: now("shardbag_load_seconds")}),
     ]
 
 
@@ -55,12 +57,13 @@ def _work() -> list[Panel]:
 
 def _memory() -> list[Panel]:
     held = of_shards(f"sum by (instance) ({now('shardbag_shard_table_bytes')})")
-    tables = f"topk(10, sum by (table) (max by (table, shard) ({now('shardbag_table_bytes')})))"
+    pieces = f"max by (model, table, shard) ({now('shardbag_table_bytes')})"
+    tables = f"topk(10, sum by (model, table) ({pieces}))"
     resident = of_shards(now("shardbag_process_resident_memory_bytes"))
     used, total = (now(f"shardbag_shard_device_memory_{kind}_bytes") for kind in ("used", "total"))
     return [
         graph("Rows held", "bytes", {_REPLICA: held}).span(6),
-        graph("Largest tables", "bytes", {"{{table}}": tables}).span(6),
+        graph("Largest tables", "bytes", {"{{model}} {{table}}": tables}).span(6),
         graph("Resident memory", "bytes", {_REPLICA: resident}).span(6),
         graph("GPU memory in use", "percentunit", {_POD: f"{used} / {total}"}).span(6),
     ]

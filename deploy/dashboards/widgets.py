@@ -12,6 +12,8 @@ def frame(name: str) -> dashboard.Dashboard:
     source = dashboard.DatasourceVariable("datasource").type("prometheus")
     # "All" also matches series with no namespace, as outside Kubernetes.
     namespace = _variable("namespace", "shardbag_ready").include_all(True).all_value(".*")
+    # Likewise for series with no model, as from release 0.1.0.
+    model = _variable("model", 'shardbag_model_available{namespace=~"$namespace", job="$job"}')
     return (
         dashboard.Dashboard(f"shardbag: {name}")
         .uid(f"shardbag-{name}")
@@ -22,6 +24,7 @@ def frame(name: str) -> dashboard.Dashboard:
         .with_variable(source)
         .with_variable(namespace)
         .with_variable(_variable("job", 'shardbag_ready{namespace=~"$namespace"}'))
+        .with_variable(model.multi(True).include_all(True).all_value(".*"))
     )
 
 
@@ -33,9 +36,11 @@ def graph(title: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
     return panel
 
 
-def number(title: str, unit: str, query: str) -> stat.Panel:
+def number(title: str, unit: str, query: str, legend: str = "") -> stat.Panel:
     panel = stat.Panel().title(title).datasource(_SOURCE).unit(unit).span(4).height(4)
     target = prometheus.Dataquery().ref_id("A").expr(query).instant()
+    if legend:
+        target.legend_format(legend)
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
     return panel.color_mode(BigValueColorMode.NONE).with_target(target)
 

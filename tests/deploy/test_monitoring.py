@@ -85,14 +85,15 @@ def scrape_config(documents, pods, keys):
 
 
 @contextmanager
-def load(address, keys):
+def load(address, keys, models):
     stop = threading.Event()
 
     def call():
         with shardbag.Client(address, tls=keys.tls, token=TOKEN, timeout=60) as client:
             while not stop.wait(0.01):
                 with suppress(shardbag.Unavailable):
-                    client.lookup(FEATURES)
+                    for model in models:
+                        client.lookup(FEATURES, model=model)
 
     with ThreadPoolExecutor(1) as executor:
         caller = executor.submit(call)
@@ -104,16 +105,18 @@ def load(address, keys):
 
 
 @contextmanager
-def monitored_cluster(folder):
+def monitored_cluster(folder, values=None, models=(None,)):
+    """`folder` is the shards' volume."""
     keys = Credentials("ctr.serving.svc", folder)
-    shardbag.publish(folder / "ctr", TABLES, **OPTIONS)
-    documents = render(CLAIM, credentials.VALUES, VALUES)
+    if values is None:
+        shardbag.publish(folder / "ctr", TABLES, **OPTIONS)
+    documents = render(CLAIM, credentials.VALUES, VALUES, values or {})
     pods = LocalPods(documents, folder, keys.secrets, {"models": folder})
     rules = of_kind(documents, "PrometheusRule")["ctr"]["spec"]
     with (
         prometheus(folder, scrape_config(documents, pods, keys), rules) as server,
         pods.started(),
-        load(pods.pods["ctr-router-0"].address("grpc"), keys),
+        load(pods.pods["ctr-router-0"].address("grpc"), keys, models),
     ):
         # Two shards, and the router's calls to each.
         busy = "rate(shardbag_shard_ids_total[1m]) > 0 or rate(shardbag_call_seconds_sum[1m]) > 0"
@@ -127,9 +130,22 @@ def server(tmp_path_factory):
         yield server
 
 
-def filled(query):
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Two models with the same tables, on different versions, and a damaged one."""
+    folder = tmp_path_factory.mktemp("monitored")
+    for name in ("ctr", "feed", "feed", "damaged"):
+        shardbag.publish(folder / "root" / name, TABLES, **OPTIONS)
+    (folder / "root" / "damaged" / "1" / "manifest.json").write_text("{")
+    values = {"model": {"path": "root", "root": True}}
+    with monitored_cluster(folder, values, ["ctr", "feed"]) as (server, _):
+        yield server
+
+
+def filled(query, model=".*"):
     """As Grafana does, with every namespace selected."""
-    for name, value in {"$namespace": ".*", "$job": "ctr", "$__rate_interval": "1m"}.items():
+    variables = {"$namespace": ".*", "$job": "ctr", "$model": model, "$__rate_interval": "1m"}
+    for name, value in variables.items():
         query = query.replace(name, value)
     return query
 
@@ -138,9 +154,12 @@ def metrics_in(text):
     return set(re.findall(r"(?<![:\w])shardbag_\w+", text))
 
 
-def test_every_dashboard_query_returns_data(server):
+@pytest.mark.parametrize(("cluster", "model"), [("server", ".*"), ("root", "feed")])
+def test_every_dashboard_query_returns_data(request, cluster, model):
+    server = request.getfixturevalue(cluster)
+
     def is_empty(query):
-        values = [value for _, value in server.query(filled(query))]
+        values = [value for _, value in server.query(filled(query, model))]
         return not values or not all(map(math.isfinite, values))
 
     empty = {place for place, query in QUERIES.items() if is_empty(query)}
@@ -162,6 +181,37 @@ def test_panels_show_the_real_load(server):
     assert set(panel("shards", "Cores in use", "instance")) == {"ctr-a-0-0", "ctr-a-1-0"}
 
 
+def test_panels_keep_the_models_of_a_root_apart(root):
+    def panel(board, title, label="model", model=".*"):
+        series = root.query(filled(QUERIES[f"shardbag-{board}.json", title, "A"], model))
+        return {labels[label]: value for labels, value in series}
+
+    assert panel("service", "Version") == {"ctr": 1, "feed": 2}
+    assert panel("shards", "Versions", model="ctr|feed") == {"ctr": 1, "feed": 2}
+    assert panel("service", "Available") == {"ctr": 1, "feed": 1, "damaged": 0}
+    assert panel("shards", "Largest tables", "table")["user"] == 300 * 32
+
+
+def test_the_model_variable_narrows_exactly_the_metrics_that_have_a_model(root):
+    for query in QUERIES.values():
+        for metric, selector in re.findall(r"(shardbag_\w+){(.*?)}", query):
+            has_model = any("model" in labels for labels, _ in root.query(metric))
+            assert ("$model" in selector) == has_model, metric
+
+
+def test_a_damaged_model_alerts_by_name(root):
+    expected = {("ShardbagModelUnavailable", "damaged"), ("ShardbagVersionNotLoaded", "damaged")}
+
+    def about_models():
+        labels = [each["labels"] for each in root.get("alerts")["alerts"]]
+        # Whether lookups are slow is up to the machine.
+        named = {(each["alertname"], each["model"]) for each in labels if "model" in each}
+        return {each for each in named if each[0] != "ShardbagSlowLookups"}
+
+    eventually(lambda: about_models() == expected, "the damaged model's alerts are pending")
+    assert root.query('ALERTS{alertname="ShardbagShardDown"}') == []
+
+
 def test_legends_name_labels_that_their_queries_return(server):
     for board in BOARDS.values():
         for target in (each for panel in board["panels"] for each in panel.get("targets", ())):
@@ -176,14 +226,15 @@ def test_dashboard_variables_find_the_release(server):
         for variable in board["templating"]["list"][1:]:
             series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
             found[variable["name"]] = {labels[label] for labels, _ in server.query(filled(series))}
-        assert found == {"namespace": {"serving"}, "job": {"ctr"}}
+        assert found == {"namespace": {"serving"}, "job": {"ctr"}, "model": {"ctr"}}
 
 
 def test_the_gpu_metrics_are_those_that_a_shard_with_a_gpu_reports():
     def names(device_memory):
         loaded = MagicMock()
         loaded.pooler.device_memory.return_value = device_memory
-        metrics = ShardMetrics(CollectorRegistry(), 0, MagicMock(held={1: loaded}))
+        model = MagicMock(versions=MagicMock(held={1: loaded}, withdrawn=set()))
+        metrics = ShardMetrics(CollectorRegistry(), 0, 1, MagicMock(all=[model]))
         return {family.name for family in metrics.collect()}
 
     assert names((3, 4)) - names(None) == GPU_METRICS
