@@ -9,7 +9,11 @@ const TONES = { serving: "good", ready: "good", down: "bad", stalled: "bad", for
 
 const $ = (id) => document.getElementById(id);
 let token = "";
-let shownModel = "";
+let shownVersion = "";
+let shownList = "";
+// On a root, the model that the panels are about. Otherwise, or while there is none, it is empty.
+let chosen = "";
+let defaultModel = "";
 
 // Everything from a model or a request enters the page here, where strings become text nodes.
 function element(tag, className, ...children) {
@@ -19,6 +23,8 @@ function element(tag, className, ...children) {
   return made;
 }
 
+const picked = () => new URLSearchParams(location.search).get("model") ?? "";
+const queryFor = (model) => (model ? `?${new URLSearchParams({ model })}` : "");
 const cell = (content, className = "") => element("td", className, content);
 const muted = (text) => element("span", "muted", text);
 const count = (number) => number.toLocaleString("en-US");
@@ -77,9 +83,13 @@ function placement(table, pieces) {
   return element("div", areCopies ? "bar copies" : "bar", parts);
 }
 
+function showName(name) {
+  $("name").textContent = name;
+  document.title = name ? `${name} · shardbag` : "shardbag";
+}
+
 function showModel(model) {
-  $("name").textContent = model.name;
-  document.title = `${model.name} · shardbag`;
+  showName(model.name);
   $("summary").textContent = `version ${model.version} · ${model.num_shards} shard(s) · plan ${model.plan_id}`;
   $("tables").replaceChildren(...model.tables.map((table) => element("tr", "",
     cell(table.name),
@@ -90,23 +100,78 @@ function showModel(model) {
     cell(placement(table, model.pieces.filter((piece) => piece.table === table.name))),
   )));
   $("request").value ||= exampleRequest(model);
+  alertIn($("keys-hint"), keysHint(model));
+}
+
+function exampleFeatures(model) {
+  const weighted = model.id_score_list_features.slice(0, 1);
+  return [...model.id_list_features.slice(0, EXAMPLE_FEATURES - 1), ...weighted];
+}
+
+const tablesOf = (model, feature) => model.tables.filter((t) => t.feature_names.includes(feature));
+const takesStrings = (table) => table.keyed?.key_type === "string";
+
+function exampleIds(tables) {
+  // The page knows no key of a keyed table, and some tables refuse made-up ones.
+  if (tables.some((t) => t.keyed?.unknown === "error")) return "";
+  if (tables.some(takesStrings)) return tables.every(takesStrings) ? '"a", "b"' : "";
+  const lastRows = tables.filter((t) => !t.keyed).map((t) => t.num_embeddings - 1);
+  return `0, ${lastRows.length ? Math.min(...lastRows) : 1}`;
 }
 
 function exampleRequest(model) {
   const weighted = model.id_score_list_features.slice(0, 1);
-  const features = [...model.id_list_features.slice(0, EXAMPLE_FEATURES - 1), ...weighted];
-  const ids = (name) => {
-    const tables = model.tables.filter((t) => t.feature_names.includes(name));
-    // The page knows no key of a keyed table, and some tables refuse made-up ones.
-    if (tables.some((t) => t.keyed?.unknown === "error")) return "";
-    if (tables.some((t) => t.keyed?.key_type === "string")) return '"a", "b"';
-    return `0, ${Math.min(...tables.map((t) => t.num_embeddings - 1))}`;
-  };
+  const ids = (name) => exampleIds(tablesOf(model, name));
   const block = (field, names, bag) =>
     `  "${field}": {\n${names.map((n) => `    ${JSON.stringify(n)}: [[${bag(n)}]]`).join(",\n")}\n  }`;
-  const blocks = [block("features", features, ids)];
+  const blocks = [block("features", exampleFeatures(model), ids)];
   if (weighted.length) blocks.push(block("weights", weighted, (name) => ids(name) && "0.5, 2.0"));
   return `{\n${blocks.join(",\n")}\n}`;
+}
+
+function keysHint(model) {
+  const forms = exampleFeatures(model).flatMap((name) => {
+    const keyed = tablesOf(model, name).find((table) => table.keyed);
+    return keyed ? [`${JSON.stringify(name)}: [[${takesStrings(keyed) ? '"a", "b"' : "7, 42"}]]`] : [];
+  });
+  return forms.length ? `This page knows no keys. Put in your own, as in ${forms.join(", ")}.` : "";
+}
+
+function modelRow({ name, version, problem }) {
+  const link = element("a", "", name);
+  link.href = queryFor(name);
+  if (name === chosen) link.setAttribute("aria-current", "page");
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault(); // Loading the page again would lose the token.
+    if (name !== picked()) history.pushState(null, "", link.href);
+    refresh();
+  };
+  const mark = name === defaultModel ? [element("span", "badge", "default")] : [];
+  return element("tr", "", cell([link, ...mark]), cell(String(version || "–"), "number"), cell(problem));
+}
+
+function showModels({ is_root: isRoot, models }) {
+  $("models-card").hidden = !isRoot;
+  const hint = chosen || !models.length ? "" : " · choose one, since there is no default";
+  const troubled = models.filter((model) => model.problem).length;
+  $("models-hint").textContent = `· ${models.length} in all, ${troubled} with a problem${hint}`;
+  // New rows would take the focus from a link, so only a change makes them.
+  const list = JSON.stringify([models, chosen, defaultModel]);
+  if (list !== shownList) $("models").replaceChildren(...(isRoot ? models : []).map(modelRow));
+  shownList = list;
+}
+
+// Nothing of one model may stand under the name of another.
+function choose(name) {
+  if (name === chosen) return;
+  chosen = name;
+  shownVersion = $("summary").textContent = $("request").value = "";
+  showName(name);
+  $("tables").replaceChildren();
+  $("replicas").replaceChildren();
+  alertIn($("keys-hint"), "");
+  clearAnswer();
 }
 
 function replicaRow({ address, state, problem, status }) {
@@ -117,7 +182,7 @@ function replicaRow({ address, state, problem, status }) {
     cell(address),
     cell(element("span", `badge ${TONES[state] ?? ""}`, state)),
     cell(named.join(", ")),
-    cell(status ? bytes(versions.reduce((sum, v) => sum + v.table_bytes, 0)) : "", "number"),
+    cell(versions.length ? bytes(versions.reduce((sum, v) => sum + v.table_bytes, 0)) : "", "number"),
     cell(status?.device ?? ""),
     cell(status?.kernel ?? ""),
     cell(problem),
@@ -131,19 +196,45 @@ function showHealth(state, problem) {
   alertIn($("problem"), problem);
 }
 
+// The shards as a whole, and as far as they have them, the wanted model's replicas and tables.
+async function look(wanted) {
+  const whole = await call("v1/shards");
+  const name = whole.is_root ? wanted || whole.default_model : "";
+  const listed = whole.models.find((model) => model.name === name);
+  if (name && !listed) return { whole, name };
+  const cluster = name && name !== whole.default_model ? await call(`v1/shards${queryFor(name)}`) : whole;
+  const version = cluster.version_uid && `${name} ${cluster.version_uid} ${cluster.plan_id}`;
+  const model = version && version !== shownVersion && await call(`v1/model${queryFor(name)}`);
+  return { whole, name, cluster, version, model };
+}
+
+function show({ whole, name, cluster, version, model }) {
+  $("sign-in").hidden = true;
+  defaultModel = whole.default_model;
+  choose(name);
+  showModels(whole);
+  $("tables-card").hidden = $("explain-card").hidden = whole.is_root && !version;
+  $("replicas-card").hidden = !cluster;
+  if (!cluster) {
+    shownVersion = $("summary").textContent = "";
+    showHealth("not served", whole.problem || `model ${JSON.stringify(name)} is not served`);
+    return;
+  }
+  $("replicas").replaceChildren(...cluster.replicas.map(replicaRow));
+  if (model) {
+    showModel(model);
+    shownVersion = version;
+  }
+  showHealth(cluster.problem ? "incomplete" : "ready", cluster.problem);
+}
+
 async function refresh() {
+  const wanted = picked();
   try {
-    const cluster = await call("v1/shards");
-    $("sign-in").hidden = true;
-    $("replicas").replaceChildren(...cluster.replicas.map(replicaRow));
-    const served = `${cluster.version_uid} ${cluster.plan_id}`;
-    if (cluster.version_uid && served !== shownModel) {
-      showModel(await call("v1/model"));
-      shownModel = served;
-    }
-    showHealth(cluster.problem ? "incomplete" : "ready", cluster.problem);
+    const seen = await look(wanted);
+    if (wanted === picked()) show(seen);
   } catch (error) {
-    showHealth("unknown", error.message);
+    if (wanted === picked()) showHealth("unknown", error.message);
   }
 }
 
@@ -166,9 +257,11 @@ function vector(values, shown = VALUES_SHOWN) {
 }
 
 function sampleRows(output, sample, index) {
+  // Only a keyed table says whether an id is unknown.
+  const noRow = (isUnknown, values) => (isUnknown ? "unknown" : isUnknown === false ? "found" : values ? "mapped" : "–");
   const rows = sample.ids.map(({ id, string, is_unknown: isUnknown, row, shard, weight, vector: values }) => [
     cell(string === undefined ? String(id) : JSON.stringify(string), "number"),
-    cell(row === null ? muted(isUnknown ? "unknown" : values ? "mapped" : "–") : String(row), "number"),
+    cell(row === null ? muted(noRow(isUnknown, values)) : String(row), "number"),
     cell(shard === null ? muted("–") : shardChip(shard)),
     cell(weight === null ? "" : String(Number(weight.toPrecision(7))), "number"),
     cell(values ? vector(values) : muted("skipped")),
@@ -190,27 +283,48 @@ function outputRows(output) {
   return element("tbody", "", element("tr", "", heading), samples);
 }
 
-function showExplanation({ version, outputs }) {
+function showExplanation({ version, outputs }, model) {
   const headings = ["Sample", "Id", "Row", "Shard", "Weight", "Vector"].map((text) =>
     element("th", ["Id", "Row", "Weight"].includes(text) ? "number" : "", text));
   const head = element("thead", "", element("tr", "", headings));
   $("outputs").replaceChildren(
     outputs.length ? element("table", "", head, outputs.map(outputRows)) : muted("No outputs."),
   );
-  $("answered").textContent = `answered by version ${version}`;
+  $("answered").textContent = `answered by version ${version}${model && ` of ${model}`}`;
+}
+
+function clearAnswer() {
+  $("outputs").replaceChildren();
+  $("answered").textContent = "";
+  alertIn($("error"), "");
+}
+
+// A request that names no model is for the chosen one. The name is put into the text, since writing
+// the request anew would round its 64-bit ids.
+function addressed(text) {
+  if (!chosen || !text.trimStart().startsWith("{")) return { text, model: "" };
+  let request;
+  try {
+    request = JSON.parse(text);
+  } catch {
+    return { text, model: "" }; // The router says what is wrong with it.
+  }
+  if ("model" in request) return { text, model: request.model || defaultModel };
+  const field = `"model": ${JSON.stringify(chosen)}${Object.keys(request).length ? "," : ""}`;
+  return { text: text.replace("{", () => `{${field}`), model: chosen };
 }
 
 $("explain").onsubmit = async (event) => {
   event.preventDefault();
-  // An earlier answer must never stand beside a new request.
-  $("outputs").replaceChildren();
-  $("answered").textContent = "";
-  alertIn($("error"), "");
+  clearAnswer(); // An earlier answer must never stand beside a new request.
   $("run").disabled = true;
+  const asked = chosen;
+  const { text, model } = addressed($("request").value);
   try {
-    showExplanation(await call("v1/explain", $("request").value));
+    const answer = await call("v1/explain", text);
+    if (asked === chosen) showExplanation(answer, model);
   } catch (error) {
-    alertIn($("error"), error.message);
+    if (asked === chosen) alertIn($("error"), error.message);
   }
   $("run").disabled = false;
 };
@@ -220,6 +334,8 @@ $("sign-in").onsubmit = (event) => {
   token = $("token").value.trim();
   refresh();
 };
+
+window.onpopstate = refresh;
 
 (async function keepFresh() {
   await refresh();
