@@ -344,3 +344,34 @@ def test_a_released_router_is_not_trusted_with_strings(fleet):
     for side, message in [("released", "too old for them"), ("today", "takes integers")]:
         address = fleet.routers[side, side, side].address
         assert message in user.lookup(address, False, {"features": {name: [["7"]]}})["message"]
+
+
+def test_base_gives_an_error_wherever_a_released_server_would_ignore_it(fleet, model):
+    request = model.request(["cut"]) | {"base": fleet.newest}
+    for (router, *shards), process in fleet.routers.items():
+        for direct in (False, True):
+            answer = user.lookup(process.address, direct, request)
+            if "today" in shards and (direct or router == "today"):
+                model.check({"today": answer}, request, fleet.newest)
+            else:
+                assert answer["error"] == "NotFound" and "too old" in answer["message"], answer
+        if router == "released":
+            assert process.request("/v1/lookup", request)[0] == 400
+
+
+def test_the_release_sees_only_the_default_model_of_a_root(release, tmp_path):
+    for name, value in {"ads": 1, "feed": 2}.items():
+        shardbag.publish(tmp_path / name, {"item": np.full((3, 4), value, "f")}, pooling="sum")
+    request = {"features": {"item": [[1]]}}
+    with ExitStack() as cleanup:
+        root = "shard", f"--root={tmp_path}", "--default-model=feed", "--index=0", "--shards=1"
+        flag = f"--shard={cleanup.enter_context(Today().start(*root)).address}"
+        sides = release, Today()
+        routers = [cleanup.enter_context(code.start("router", flag)) for code in sides]
+        for code, router, direct in product(sides, routers, (False, True)):
+            cleanup.callback(code.call, user.close_clients)
+            answer = code.call(user.lookup, router.wait_ready().address, direct, request)
+            assert answer["pooled"]["item"][0, 0] == 2, answer
+        for direct in (False, True):
+            answer = user.lookup(routers[0].address, direct, request | {"model": "ads"})
+            assert answer["error"] == "NotFound"

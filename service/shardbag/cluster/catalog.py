@@ -144,7 +144,9 @@ class Catalog:
         statuses = [
             each.models[name].status for each in self._polled.values() if name in each.models
         ]
-        ids = ("", model.current.model.id) if model and model.current else None
+        ids = {model.current.model.id} if model and model.current else None
+        if ids and name not in self._removed_at:
+            ids.add("")  # A shard that cannot open the folder does not know whose it is.
         if any(not each.is_removed and (ids is None or each.model_id in ids) for each in statuses):
             self._removed_at.pop(name, None)
             model = self.of_root[name] = model or self._new_model()

@@ -43,7 +43,7 @@ def summarize_models(cluster: Cluster) -> list[pb.ModelSummary]:
         pb.ModelSummary(
             name=name,
             version=model.current.model.version if model.current else 0,
-            problem=model.problem() or model.load_failure(),
+            problem=(model.current and model.problem()) or model.load_failure() or model.problem(),
         )
         for name, model in cluster.catalog.by_name().items()
     ]

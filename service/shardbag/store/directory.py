@@ -259,7 +259,7 @@ class ModelDirectory:
         self._refuse_version_folder()
         raise InvalidModel(
             f"{self} is not a model directory: it holds no version, such as 1/{MANIFEST}; "
-            "make one with `shardbag import`"
+            "make one with `shardbag import`, or serve a folder of them with --root"
         )
 
     def whole_chain(self, version: int, last: ActivationRecord) -> list[Manifest]:

@@ -31,7 +31,7 @@ class HeldModel:
 
 
 def _describe_lines(manager: VersionManager, status: pb.ShardStatus) -> None:
-    lines = {uid: head.line for uid, head in manager.heads.items()}
+    lines = {head.line.uid: head.line for head in manager.needed_heads()}
     for version, loaded in manager.held.items():
         # The number of a version that was deleted by hand may now be another line's.
         if version not in manager.withdrawn:

@@ -98,6 +98,13 @@ class VersionManager:
     def is_leased(self) -> bool:
         return bool(self._leases.active())
 
+    def needed_heads(self) -> list[LineHead]:
+        """Without lines that were let go since the last poll, which are not about to be loaded."""
+        lines = {*self.wanted.kept, *(lease.line_uid for lease in self._leases.active())}
+        lines.update(each.line.uid for each in self.held.values())
+        heads = self.heads.items()
+        return [head for uid, head in heads if uid in lines or head.line.has(self.wanted.version)]
+
     def why_unready(self, may_fail: bool = False) -> str:
         """Why this shard should not get traffic yet, or "" if it should.
 
