@@ -14,7 +14,7 @@ demo: .venv/.installed
 	$(BIN)/shardbag demo
 
 test: .venv/.installed-dev .venv/protoc/.installed
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m 'not aot_inductor'
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m 'not heavy'
 
 # The tests of logic that start few processes or none.
 test-quick: .venv/.installed-dev
@@ -41,7 +41,7 @@ soak: .venv/.installed-dev
 
 test-deploy: .venv/.installed-dev
 	tests/deploy/run
-	$(BIN)/pytest tests/torch/shipping -m aot_inductor
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m heavy
 
 # Installs nothing: it is for a GPU machine, which may have no network.
 gpu-check: export PYTHONPATH := service:shards$(if $(PYTHONPATH),:$(PYTHONPATH))

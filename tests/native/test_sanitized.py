@@ -12,6 +12,7 @@ from hatch_build import compile_module
 
 
 @pytest.mark.parametrize("flags", [[], ["-DSHARDBAG_PORTABLE"]], ids=["dispatched", "portable"])
+@pytest.mark.heavy
 def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")

@@ -22,6 +22,8 @@ from packaging.requirements import Requirement
 from tests.support.cluster import ROOT, Process, shard
 from tests.support.documented import DOCUMENTED
 
+pytestmark = pytest.mark.heavy
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CPU = PROJECT["optional-dependencies"]["cpu"]
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

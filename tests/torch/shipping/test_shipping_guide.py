@@ -27,6 +27,7 @@ def blocks(language):
 
 @pytest.mark.timeout(600)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.heavy
 def test_from_training_to_a_web_server_with_two_workers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.symlink(ROOT / "examples", "examples")

@@ -86,7 +86,7 @@ def test_the_dense_half_equals_the_model_in_every_form(originals, attached, clie
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.aot_inductor
+@pytest.mark.heavy
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", ["sequences", "dlrm", "din"])
 def test_aot_inductor_compiles_it(originals, attached, programs, name):
