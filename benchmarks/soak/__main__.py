@@ -8,6 +8,7 @@ from benchmarks import harness
 from benchmarks.harness import Row, positive
 from benchmarks.soak.faults import random_faults
 from benchmarks.soak.fleet import Fleet
+from benchmarks.soak.neighbours import neighbours
 from benchmarks.soak.outage import outage
 from benchmarks.soak.overload import overload
 from benchmarks.soak.traffic import Reference
@@ -18,6 +19,7 @@ PARTS = {
     "outage": outage,
     "overload": overload,
     "versions": changing_versions,
+    "neighbours": neighbours,
 }
 
 

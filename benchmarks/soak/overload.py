@@ -3,18 +3,28 @@
 import asyncio
 import itertools
 from argparse import Namespace
+from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Row
 from benchmarks.soak.fleet import Fleet
-from benchmarks.soak.traffic import Reference
+from benchmarks.soak.traffic import Case, Reference
 from shardbag import AsyncClient
-from shardbag.loadgen.driver import closed_loop, open_loop
+from shardbag.loadgen.driver import Send, closed_loop, open_loop
 from shardbag.loadgen.tally import Tally
 
 _CALLERS = (4, 16, 64)
 # A queue should hold the work of this part of a deadline, so that what it admits ends in time.
 _SHARE_OF_DEADLINE = 0.1
+
+
+async def peak_rate(send: Send[Case], cases: Iterator[Case], seconds: float) -> float:
+    peak = 0.0
+    await send(next(cases))
+    for callers in _CALLERS:
+        await closed_loop(send, cases, tally := Tally(), callers=callers, seconds=seconds / 3)
+        peak = max(peak, tally.answered / tally.seconds)
+    return peak
 
 
 async def overload(
@@ -23,14 +33,8 @@ async def overload(
     # Too large to share a message, so that one lookup takes one place in the router's queue.
     cases = itertools.cycle([reference.case(300, 20) for _ in range(8)])
     seconds, address = options.overload_seconds, fleet.addresses[0]
-
-    peak = 0.0
     async with AsyncClient(address) as client:
-        send = partial(reference.look_up, client)
-        await send(next(cases))
-        for callers in _CALLERS:
-            await closed_loop(send, cases, tally := Tally(), callers=callers, seconds=seconds / 3)
-            peak = max(peak, tally.answered / tally.seconds)
+        peak = await peak_rate(partial(reference.look_up, client), cases, seconds)
 
     async def offer(bounds: str, client: AsyncClient) -> Row:
         async with client:

@@ -10,7 +10,7 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import keep, line_heads, revert
 from shardbag.store.prune import prune
 from tests.compatibility.release import PINS
-from tests.support.versions import History, random_update
+from tests.support.versions import random_update
 
 
 def lines_of(directory):

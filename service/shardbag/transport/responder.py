@@ -1,6 +1,7 @@
 """The server's end of a stream: runs each call, and sends its reply when it is ready."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ DEFAULT_TIMEOUT_SECONDS = 30.0
 _WRITE_SECONDS = 5
 # After the notice of a drain, calls that were already on their way get this long to arrive.
 _LINGER_SECONDS = 1
+_BYTES_A_TURN = 2**17
 
 
 class Incoming(NamedTuple):
@@ -91,8 +93,11 @@ class Responder:
                 calls.pop(call_id, None)
                 if task := self._running.pop(call_id, None):
                     task.cancel()
-            for call in calls.values():
-                self._start(call)
+            if len(data) > _BYTES_A_TURN and len(calls) > 1:
+                await self._start_in_turns(list(calls.values()), len(data))
+            else:
+                for call in calls.values():
+                    self._start(call)
             if frame.ping:
                 self._has_output.set()
             if len(self._outbox) >= MAX_CALLS_PER_FRAME:
@@ -101,6 +106,14 @@ class Responder:
         self._caller_is_done = True
         self._has_output.set()
         await asyncio.Future()  # The writer ends the stream, once everything is answered.
+
+    async def _start_in_turns(self, calls: list[Call], size: int) -> None:
+        """Lets other streams' calls pass those of a caller that has a backlog."""
+        arrived, step = time.monotonic(), max(1, len(calls) * _BYTES_A_TURN // size)
+        for number, call in enumerate(calls):
+            if number and not number % step:
+                await asyncio.sleep(0)
+            self._start(call, time.monotonic() - arrived)
 
     def _new_calls(self, frame: CallFrame) -> dict[int, Call]:
         if len(frame.calls) > MAX_CALLS_PER_FRAME:
@@ -112,9 +125,10 @@ class Responder:
             calls[call_id] = call
         return calls
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: Call, waited: float = 0.0) -> None:
         call_id, reservation = call.id, Reservation()
         context = context_for(call.timeout_us / 1e6, call.request_ids)
+        context.deadline -= waited
         try:
             answer = self._handler(
                 Incoming(call.method, call.request, context, reservation, call_id)

@@ -44,6 +44,8 @@ class Folder:
         now, stamp = time.monotonic(), self.directory.files.stamp()
         has_changed = stamp != self._stamp
         is_busy = stamp is None and now - self._changed_at < _BUSY_SECONDS
+        if stamp is not None:  # Only a file that is mended in place can go unseen.
+            quiet_seconds *= 4
         if not (has_changed or is_busy or now - self._polled_at >= quiet_seconds):
             return False
         self._stamp, self._polled_at = stamp, now

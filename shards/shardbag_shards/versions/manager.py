@@ -193,8 +193,12 @@ class VersionManager:
                 self.failures.memory_was_freed()
             self.failures.keep_only(self._needed_versions())
             self.failures.log_new(self._loader.model.name)
+            # With just the wanted version, nothing can run out. A root may have many such models.
+            is_at_rest = is_ready and self.held.keys() == self._needed_versions() == {
+                self.wanted.id
+            }
             with suppress(TimeoutError):
-                async with asyncio.timeout(_RECHECK_SECONDS):
+                async with asyncio.timeout(None if is_at_rest else _RECHECK_SECONDS):
                     await self._wake.wait()
 
     async def drop_all(self) -> None:

@@ -107,9 +107,9 @@ def test_a_line_that_is_not_held_is_not_found_until_it_is_kept(cluster, history,
     history.swap()
     wait_until(lambda: all(base not in held for held in held_by(cluster.router).values()), "gone")
     for direct in (False, True):
-        with Client(cluster.address, direct=direct) as client:
-            with pytest.raises(NotFound, match=f"shardbag keep MODEL_DIR {base}"):
-                history.check(client, base=base)
+        refusal = pytest.raises(NotFound, match=f"shardbag keep MODEL_DIR {base}")
+        with Client(cluster.address, direct=direct) as client, refusal:
+            history.check(client, base=base)
     command("keep", history.path, base)
     wait_until(lambda: all(base in held for held in held_by(cluster.router).values()), "loaded")
     with Client(cluster.address) as client:
