@@ -11,9 +11,11 @@ from shardbag.client.routed import Routers
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.served_model import ServedModel
 from shardbag.fanout.fanout import Fanout
+from shardbag.local.finish import finish
 from shardbag.local.source import ShardRows
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
+from shardbag.routing.padding import FEWEST_KEYS, RouteBudget
 from shardbag.transport.addresses import Address
 from shardbag.transport.peers import Target
 from shardbag.transport.security import Security
@@ -45,6 +47,7 @@ class Direct:
         self._starting: weakref.WeakValueDictionary[str, asyncio.Lock] = (
             weakref.WeakValueDictionary()
         )
+        self._route_budget = RouteBudget()
         self._follower: asyncio.Task[None] | None = None
 
     async def lookup(self, request: Request, context: CallContext, copies: bytes | None) -> Pooled:
@@ -57,11 +60,23 @@ class Direct:
         if options.version is not None or options.base is not None:
             await self._cluster.poll_for(options)
         try:
+            is_rare = request.num_keys >= FEWEST_KEYS and not self._route_budget.allows(request)
+            if is_rare and (pooled := await self._lookup_padded(request, context)):
+                return pooled
             return await self._fanout.lookup(self._fanout.admit(request), context, copies)
         except Unavailable:
             if not await self._resync_with_router(options.model):
                 raise
         return await self._fanout.lookup(self._fanout.admit(request), context, copies)
+
+    async def _lookup_padded(self, request: Request, context: CallContext) -> Pooled | None:
+        async def send(padded: Request) -> Pooled:
+            pooled = await self._fanout.lookup(self._fanout.admit(padded), context)
+            await finish(pooled, padded, context)
+            return pooled
+
+        answer = await self._fanout.padding_for(request).lookup(request, send)
+        return answer and answer[0]
 
     async def close(self) -> None:
         if self._follower is not None:

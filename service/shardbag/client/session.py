@@ -18,6 +18,7 @@ from shardbag.request.combine import combine
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request
 from shardbag.request.variable import expand
+from shardbag.routing.padding import FEWEST_KEYS, RouteBudget
 from shardbag.transport.peers import Target
 from shardbag.transport.security import Security
 from shardbag.transport.streams.forks import keep_forever
@@ -48,6 +49,7 @@ class Session:
         self._batcher = Batcher(self.local.lookup, combine)
         # One for each model, so that a backlog for one refuses no lookup of another.
         self._throttles: dict[str | None, Throttle] = defaultdict(new_throttle)
+        self._route_budget = RouteBudget()
         self._is_inherited = False
         self._closing: asyncio.Task[None] | None = None
         _sessions.add(self)
@@ -57,6 +59,8 @@ class Session:
         return not (self._is_inherited or self.loop.is_closed())
 
     async def lookup(self, request: Request, context: CallContext) -> Pooled:
+        if request.num_keys >= FEWEST_KEYS and not self._route_budget.allows(request):
+            request.options = request.options._replace(copies=b"")  # Copies need routes too.
         throttle, size = self._throttles[request.options.model], 8 * request.num_ids
         started = throttle.enter(size)
         try:

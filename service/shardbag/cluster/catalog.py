@@ -71,6 +71,12 @@ class Catalog:
             return (name or self.default_name) if self.find(name) else ""
         return self.single.current.model.name if self.single.current else ""
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether nothing here changes unless a shard does."""
+        models = self.single, *self.of_root.values()
+        return not self._removed_at and all(model.is_at_rest for model in models)
+
     def is_ready(self) -> bool:
         """On a root, once every model has had its try."""
         if self.is_root:

@@ -22,6 +22,8 @@ from shardbag.transport.streams.interface import Transport
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+# Shards announce their changes, so at rest a poll only renews the leases.
+_REST_SECONDS = 3.0
 _WAIT_SECONDS = 2.0
 _GIVE_UP_LEASES_SECONDS = 0.25
 
@@ -119,14 +121,16 @@ class Cluster:
             last = self.polled.get(connection)
             request = self.catalog.status_request(self._caller, last.status.slot if last else None)
             try:
-                polled = await poll_shard(connection, request, self._known_versions)
+                polled = await poll_shard(connection, request, self._known_versions, last)
             except Error as error:
                 self._refuse(connection, error)
             else:
                 self._record(connection, polled)
             self.catalog.update()
+            is_same = last is not None and self.polled.get(connection, last).status is last.status
+            is_at_rest = is_same and self.catalog.is_at_rest and connection not in self.refusals
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
+                async with asyncio.timeout(_REST_SECONDS if is_at_rest else _POLL_SECONDS):
                     await connection.news.wait()
 
     def _known_versions(self, name: str) -> dict[Key, ServedVersion]:

@@ -107,7 +107,9 @@ class ServedLines:
     def _line_of(self, base: int) -> Line | None:
         """None also if two lines claim the number, as they may after a version was deleted."""
         known = [*self._reported(), *(used.line for used in self.in_use.values())]
-        found = {line.uid: line for line in known if line.has(base)}
+        # What the shards report now counts for more than what is remembered.
+        claims = [line for line in self._reported() if line.has(base)] or known
+        found = {line.uid: line for line in claims if line.has(base)}
         if len(found) != 1:
             return None
         (line,) = found.values()
@@ -125,6 +127,8 @@ class ServedLines:
             return Unavailable(f"no shard holds {what}, or any other")
         if not lines:
             return NotFound("the shards are too old to know lines of versions; upgrade them")
+        if sum(line.has(base) for line in lines) > 1:
+            return Unavailable(f"two lines of model {name!r} have a version {base}, for now")
         if any(line.has(base) for line in lines):
             problems = [h.problem for each in self._statuses for h in each.versions if h.problem]
             return Unavailable(

@@ -33,6 +33,8 @@ def describe_cluster(cluster: Cluster, limits: Limits, wanted: pb.GetClusterRequ
     for connection in sorted(polled, key=lambda each: (polled[each].status.slot, each.address)):
         if connection.ended is None:
             report.replicas.append(_describe_replica(cluster, model, connection))
+            if wanted.is_brief:
+                report.replicas[-1].status.ClearField("versions")
     for address, down in sorted(cluster.peers.problems.items()):
         report.replicas.add(address=str(address), state="down", problem=str(down.error))
     return report

@@ -42,11 +42,16 @@ class ServedModel:
         self._on_update = on_update
         self._activations: dict[str, Activation] = {}
         """By model id: the latest that any shard has seen, so that a stale one cannot undo it."""
+        self._epochs: dict[Connection, int] = {}
+
+    @property
+    def is_at_rest(self) -> bool:
+        """No lease is going to run out."""
+        return len(self.leases.versions) <= 1 and not self.lines.in_use
 
     def take(self, polled: Mapping[Connection, PolledStatus]) -> None:
         """New statuses. Most change nothing, and a root may have hundreds of models."""
-        is_at_rest = len(self.leases.versions) <= 1 and not self.lines.in_use
-        if polled != self.polled or not is_at_rest:
+        if polled != self.polled or not self.is_at_rest:
             self.polled = polled
             self.update()
 
@@ -95,9 +100,7 @@ class ServedModel:
     def update(self) -> None:
         """Take in the statuses, move to a better version if that is safe, and choose the leases."""
         statuses = [polled.status for polled in self.polled.values()]
-        for status in statuses:
-            seen = self._activations.get(status.model_id, status.activation)
-            self._activations[status.model_id] = later(seen, status.activation)
+        self._update_activations(statuses)
         self._update_replicas()
         complete = self._complete()
         model_id = (self.current or complete[0]).model.id if self.current or complete else ""
@@ -161,6 +164,17 @@ class ServedModel:
             if status.slot == slot and (failure := failure_of(status)):
                 return f"{loss}; {connection.address} failed to load {failure}"
         return loss
+
+    def _update_activations(self, statuses: list[ShardStatus]) -> None:
+        """A shard that is late must not undo one, but a folder may be replaced by an older copy."""
+        for connection, (status, *_) in self.polled.items():
+            before = self._epochs.get(connection, 0)
+            if status.HasField("activation") and status.activation.epoch < before:
+                self._activations.pop(status.model_id, None)
+        self._epochs = {c: each.status.activation.epoch for c, each in self.polled.items()}
+        for status in statuses:
+            seen = self._activations.get(status.model_id, status.activation)
+            self._activations[status.model_id] = later(seen, status.activation)
 
     def _update_replicas(self) -> None:
         """Tell each version which connections hold it, and forget versions that nobody needs."""

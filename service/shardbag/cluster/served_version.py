@@ -1,10 +1,11 @@
 """One version under one plan, with the replicas that hold each of its slots."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 from shardbag.model.model import CONTENT_ID_BYTES, Model, split_content_ids
 from shardbag.request.request import Signature
+from shardbag.routing.padding import KeyPadding
 from shardbag.routing.route import Route
 from shardbag.transport.connection import Connection
 
@@ -48,6 +49,10 @@ class ServedVersion:
     @property
     def is_complete(self) -> bool:
         return len(self.live) == len(self.slots)
+
+    @cached_property
+    def padding(self) -> KeyPadding:
+        return KeyPadding(self.model.schema)
 
     def lost_slots(self) -> list[int]:
         return [slot for slot in range(len(self.slots)) if slot not in self.live]

@@ -40,6 +40,8 @@ class PolledShard(NamedTuple):
     request: shards_pb2.StatusRequest
     asked_at: float
     models: dict[str, PolledStatus]
+    reply: bytes
+    """As it came. Empty if some version could not be learned, so that the next poll tries again."""
 
     def would_list(self, name: str) -> bool:
         """Whether a root's model that it does not list is not there."""
@@ -51,10 +53,13 @@ async def poll_shard(
     connection: Connection,
     request: shards_pb2.StatusRequest,
     known: Callable[[str], Mapping[Key, ServedVersion]],
+    last: PolledShard | None = None,
 ) -> PolledShard:
     """`known` gives a model's versions that need not be described again."""
     asked_at = time.monotonic()
     reply = await _call(connection, stream_pb2.METHOD_STATUS, request.SerializeToString())
+    if last is not None and (last.reply, last.request) == (reply, request):
+        return last._replace(asked_at=asked_at)
     status, models = parse(ShardStatus, reply), {}
     if not status.HasField("root"):
         models[SINGLE] = await _read_model(connection, status, request.leases, known(SINGLE))
@@ -63,7 +68,13 @@ async def poll_shard(
         own.instance, own.slot, own.num_shards = status.instance, status.slot, status.num_shards
         own.advertised_address, name = status.advertised_address, own.model_name
         models[name] = await _read_model(connection, own, leases.get(name, ()), known(name))
-    return PolledShard(status, request, asked_at, models)
+    is_learned = all(_is_learned(each, connection.serves_rows) for each in models.values())
+    return PolledShard(status, request, asked_at, models, reply if is_learned else b"")
+
+
+def _is_learned(polled: PolledStatus, has_contents: bool) -> bool:
+    held = sum(each.state == VERSION_STATE_READY for each in polled.status.versions)
+    return held == sum(bool(each.content_ids or not has_contents) for each in polled.ready.values())
 
 
 async def _read_model(

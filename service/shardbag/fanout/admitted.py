@@ -5,6 +5,9 @@ from shardbag.cluster.served_version import ServedVersion
 from shardbag.request.combine import combine
 from shardbag.request.request import Request
 from shardbag.routing.route import Route
+from shardbag.routing.slices import SLICED_FROM_IDS, slices_of
+
+_SPLIT_BYTES_PER_ID = 12
 
 
 class AdmittedRequest(Request):
@@ -14,7 +17,7 @@ class AdmittedRequest(Request):
     version by the time that the request is sent, the fan-out routes it again.
     """
 
-    __slots__ = ("live", "members", "reply_bytes", "route", "served", "version")
+    __slots__ = ("live", "members", "reply_bytes", "route", "served", "slices", "version")
 
     def __init__(
         self,
@@ -31,6 +34,12 @@ class AdmittedRequest(Request):
         self.reply_bytes = route.reply_bytes(request)
         self.members = 1
         """How many callers' requests were joined to make it."""
+        self.slices = slices_of(request, route) if self.num_ids > SLICED_FROM_IDS else None
+
+    @property
+    def split_bytes(self) -> int:
+        """About what the shards' bags take while they are made and sent."""
+        return _SPLIT_BYTES_PER_ID * (self.slices.most_ids if self.slices else self.num_ids)
 
 
 def combine_admitted(requests: list[AdmittedRequest]) -> AdmittedRequest:

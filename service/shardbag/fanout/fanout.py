@@ -1,54 +1,35 @@
 """A lookup across shards: split, send to all at once, merge."""
 
+import asyncio
 import time
+from collections import Counter
 from collections.abc import Collection
-from functools import partial
-from itertools import groupby
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import DeadlineExceeded, Unavailable
+from shardbag.base.errors import DeadlineExceeded, InvalidRequest, Unavailable
 from shardbag.cluster.cluster import Cluster
 from shardbag.fanout.admitted import AdmittedRequest
-from shardbag.fanout.hedged_call import HedgedCall, RetryBudget, call_any
+from shardbag.fanout.hedged_call import RetryBudget
+from shardbag.fanout.observer import Observer
+from shardbag.fanout.shard_calls import SlotLost, check_version, gather
 from shardbag.fanout.threads import off_the_loop
-from shardbag.messages.pools import (
-    decode_blocks,
-    decode_not_found,
-    encode_pool_request,
-    encode_version_check,
-)
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
 from shardbag.routing.merge import ReplyBlock, merge, outputs_touched
+from shardbag.routing.padding import KeyPadding
 from shardbag.routing.prepare import Prepared, prepare
 from shardbag.routing.route import Route
+from shardbag.routing.selection import SelectedOutput
 from shardbag.routing.shortcuts import NO_SHORTCUTS, Shortcuts
+from shardbag.routing.slices import JoinedAnswer
 from shardbag.routing.split import Work, split
-from shardbag.routing.unknown_keys import NotFoundIn
-from shardbag.transport.connection import Outgoing
-from shardbag.v1.stream_pb2 import METHOD_POOL
 
 # Splitting or merging more than this would hold up the event loop for milliseconds.
 _THREAD_FROM_BYTES = 8 * 2**20
 # For a smaller reply, handling several groups costs more than the copies and bytes that they save.
 _BLOCKS_FROM_BYTES = 2**15
 
-
-class Observer:
-    """Hears how lookups go. The router turns this into metrics."""
-
-    def shard_answered(self, slot: int, seconds: float) -> None: ...
-    def retried(self, reason: str) -> None: ...
-    def skipped(self, model: str, feature: str, table: str, count: int) -> None: ...
-    def unknown(self, model: str, feature: str, table: str, count: int) -> None: ...
-    def merged(self, request: AdmittedRequest, context: CallContext) -> None: ...
-
-
-class _SlotLost(Exception):
-    """No replica of this slot could answer. With no `why`, one could if it were asked for sums."""
-
-    def __init__(self, slot: int, why: Unavailable | None) -> None:
-        self.slot, self.why = slot, why
+_Skipped = list[tuple[SelectedOutput, int]]
 
 
 class _SlotsBehind(Exception):
@@ -80,6 +61,10 @@ class Fanout:
         self.limits.check_reply_bytes(admitted.reply_bytes)
         return admitted
 
+    def padding_for(self, request: Request) -> KeyPadding:
+        options = request.options
+        return self._catalog.model_for(options.model).version_for(options).padding
+
     async def lookup(
         self, request: AdmittedRequest, context: CallContext, copies: bytes | None = None
     ) -> Pooled:
@@ -96,7 +81,7 @@ class Fanout:
                     return await self._attempt(request, context, copies, lost, may_wait)
                 finally:
                     window.leave(size)
-            except _SlotLost as loss:
+            except SlotLost as loss:
                 if loss.why is not None:
                     lost[loss.slot] = loss.why
             except _SlotsBehind as behind:
@@ -118,19 +103,67 @@ class Fanout:
         lost: dict[int, Unavailable],
         may_wait: bool,
     ) -> Pooled:
+        version = request.version
+        local_tables, copies_used = frozenset[str](), b""
+        if request.slices is not None:
+            pooled, skipped = await self._in_slices(request, context, lost, may_wait)
+        else:
+            if copies and version.has_rows(request.live):
+                local_tables, copies_used = version.match(copies)
+            route = self._route(request, local_tables)
+            pooled, skipped = await self._ask(request, route, request, context, lost, may_wait)
+        pooled._version_uid, pooled._copies_used = version.model.version_uid, copies_used
+        self._observer.merged(request, context)
+        for output, count in skipped:
+            self._observer.skipped(version.model.name, output.feature, output.table.name, count)
+        if pooled._unknown or request.unknown_in_copies:
+            self._count_unknown(request, pooled, local_tables)
+        return pooled
+
+    async def _in_slices(
+        self,
+        request: AdmittedRequest,
+        context: CallContext,
+        lost: dict[int, Unavailable],
+        may_wait: bool,
+    ) -> tuple[Pooled, _Skipped]:
+        """One after another, so that other lookups pass between them, and little is held."""
+        slices, route, skipped = request.slices, request.route, _Skipped()
+        assert slices is not None
+        answer, stages = JoinedAnswer(slices, route), Counter[str]()
+        for number in range(len(slices)):
+            try:
+                pooled, own = await self._ask(
+                    request, route, slices[number], context, lost, may_wait
+                )
+            except InvalidRequest:  # Again, for an error that counts samples as the caller does.
+                await self._ask(request, route, slices.in_place(number), context, lost, may_wait)
+                raise
+            answer.add(number, pooled)
+            skipped += own
+            stages.update(context.stage_seconds)
+            await asyncio.sleep(0)  # A slice may call no shard.
+        context.stage_seconds.update(stages)
+        return answer.finish(), skipped
+
+    async def _ask(
+        self,
+        request: AdmittedRequest,
+        route: Route,
+        bags: Request,
+        context: CallContext,
+        lost: dict[int, Unavailable],
+        may_wait: bool,
+    ) -> tuple[Pooled, _Skipped]:
+        """Split, send and merge `bags`: the request itself, or a slice of it."""
         started = time.monotonic()
         if started >= context.deadline:
-            raise DeadlineExceeded("the deadline passed before the lookup began")
+            raise DeadlineExceeded("the deadline passed before the shards were asked")
         version, live = request.version, request.live
-        local_tables, copies_used = (
-            version.match(copies) if copies and version.has_rows(live) else (frozenset(), b"")
-        )
-        route = self._route(request, local_tables)
-
-        if 16 * request.num_ids > _THREAD_FROM_BYTES:
-            prepared, work = await off_the_loop(_prepare_and_split, route, request)
+        if 16 * bags.num_ids > _THREAD_FROM_BYTES:
+            prepared, work = await off_the_loop(_prepare_and_split, route, bags)
         else:
-            prepared, work = _prepare_and_split(route, request)
+            prepared, work = _prepare_and_split(route, bags)
         missing: list[str] = []
         if len(live) < len(version.slots):
             needed = {item.kernel_call.shard for item in work} - live
@@ -139,24 +172,17 @@ class Fanout:
             missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]
         sent = time.monotonic()
-        blocks, not_found = await self._gather(request, context, work)
-        if local_tables and not work:
-            await self._check_version(request, context)
+        blocks, not_found = await gather(version, work, context, self._budget, self._observer)
+        if route.uses_copies and not work:
+            await check_version(version, live, context, self._budget)
         gathered = time.monotonic()
         arguments = route, prepared, blocks, version.model.version, missing, not_found
         is_large = _has_much_to_merge(request, prepared, blocks)
         pooled = await off_the_loop(merge, *arguments) if is_large else merge(*arguments)
-        pooled._version_uid, pooled._copies_used = version.model.version_uid, copies_used
-
         context.stage_seconds.update(
             split=sent - started, shards=gathered - sent, merge=time.monotonic() - gathered
         )
-        self._observer.merged(request, context)
-        for output, count in prepared.skipped:
-            self._observer.skipped(version.model.name, output.feature, output.table.name, count)
-        if not_found or request.unknown_in_copies:
-            self._count_unknown(request, pooled, local_tables)
-        return pooled
+        return pooled, prepared.skipped
 
     def _count_unknown(
         self, request: AdmittedRequest, pooled: Pooled, local_tables: frozenset[str]
@@ -183,16 +209,6 @@ class Fanout:
             return route if shortcuts == NO_SHORTCUTS else route.variant(shortcuts)
         return route
 
-    async def _check_version(self, request: AdmittedRequest, context: CallContext) -> None:
-        """Copies alone never answer a lookup: some shard must confirm that it has the version."""
-        version = request.version
-        slot = version.next_slot(request.live)
-        call = Outgoing(METHOD_POOL, encode_version_check(version.model, slot), context)
-        try:
-            await call_any(version.slots[slot].copy, call, self._budget)
-        except Unavailable as error:
-            raise _SlotLost(slot, error) from None
-
     def _missing(
         self, request: AdmittedRequest, work: list[Work], lost: dict[int, Unavailable]
     ) -> list[str]:
@@ -206,41 +222,6 @@ class Fanout:
             raise Unavailable(f"{loss}{cause}, and output {output!r} needs it")
         affected = {name for item in stranded for name in outputs_touched(item)}
         return [output.name for output in request.route.outputs if output.name in affected]
-
-    async def _gather(
-        self, request: AdmittedRequest, context: CallContext, work: list[Work]
-    ) -> tuple[list[ReplyBlock], list[NotFoundIn]]:
-        """Send each slot its work, all at once, and wait for every reply."""
-        version, calls = request.version, []
-        try:
-            for slot, group in groupby(work, lambda item: item.kernel_call.shard):
-                items = list(group)
-                sent = Outgoing(
-                    METHOD_POOL, encode_pool_request(version.model, slot, items), context
-                )
-                needs_rows = any(item.bags.stored for item in items)
-                replicas = (
-                    partial(version.replicas_with_rows, slot)
-                    if needs_rows
-                    else version.slots[slot].copy
-                )
-                calls.append((slot, items, HedgedCall(replicas, sent, self._budget)))
-            blocks, not_found = [], []
-            for slot, items, call in calls:
-                try:
-                    received = await call.answer
-                except Unavailable as error:
-                    # An older shard may have taken the slot over since the call was made.
-                    is_older = not version.serves_rows and any(item.bags.stored for item in items)
-                    raise _SlotLost(slot, None if is_older else error) from None
-                self._observer.shard_answered(slot, call.seconds)
-                blocks += decode_blocks(items, received.data)
-                if received.response:
-                    not_found += decode_not_found(items, received.response)
-            return blocks, not_found
-        finally:
-            for _, _, call in calls:
-                call.cancel()
 
 
 def _has_much_to_merge(

@@ -30,6 +30,8 @@ class Options(NamedTuple):
     copies: bytes | None = None
     """The content ids of the tables that the caller pools itself. If this is set at all, no other
     process uses its copies, so with `b""` every row comes from the shards."""
+    is_padded: bool = False
+    """This process has added empty bags for the keys that the caller left out."""
 
 
 def check_selector(version: int | None, base: int | None) -> None:

@@ -3,40 +3,46 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import Error, InvalidRequest
+from shardbag.base.errors import Error
 from shardbag.base.numbers import as_timeout
 from shardbag.cluster.report import summarize_models
 from shardbag.messages.models import as_json, encode_model
 from shardbag.model.model import Model
 from shardbag.planner.report import describe_plan
-from shardbag.process.http import BodyTooLarge, EncodedBody, Json
+from shardbag.process.http import Json
 from shardbag.request.features import make_options
 from shardbag.request.id_kinds import naming_strings
 from shardbag.request.json_lookup import read_fields, request_from, write_answer
+from shardbag.request.json_sizes import parsed_bytes
 from shardbag.request.request import Options
 from shardbag.request.request import Request as Lookup
 from shardbag.request.request_ids import new_request_id
 from shardbag.router.explain import explain
+from shardbag.router.http_backlog import HttpBacklogs
+from shardbag.router.http_body import read_body
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
-from shardbag.transport.admission import Reservation
+from shardbag.transport.admission import HeldBytes, Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
 from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
-_DISCARD_SECONDS = 5
+_MEASURED_FROM_BYTES = 2**18
+_FIRST_CHUNKS = 32
 
 
 def add_routes(router: Router) -> None:
     app = router.server.app
+    read = partial(_read_lookup, router, HttpBacklogs(router.cluster.catalog))
 
     @app.get("/")
     async def page() -> Response:
@@ -44,25 +50,25 @@ def add_routes(router: Router) -> None:
 
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
-        with _named(http) as request_id:
-            request, size, context = await _read_lookup(router, http, request_id)
-            reservation = Reservation()
-            try:
-                with naming_strings(request.id_kinds):
+        reservation = Reservation()
+        try:
+            with _named(http) as request_id:
+                async with read(http, request_id) as (request, size, context):
                     pooled = await router.lookup(lambda: request, size, context, reservation)
-                chunks = write_answer(pooled, request.options.allow_partial)
-            except BaseException:
-                reservation.give_back()
-                raise
-        return _Answer(chunks, request_id, reservation)
+                    chunks = write_answer(pooled, request.options.allow_partial)
+                    # The first chunks are written here, so that their time counts in the backlog.
+                    first = await asyncio.to_thread("".join, islice(chunks, _FIRST_CHUNKS))
+        except BaseException:
+            reservation.give_back()
+            raise
+        return _Answer(chain([first], chunks), request_id, reservation)
 
     @app.post("/v1/explain")
     async def explanation(http: Request) -> Response:
         with _named(http) as request_id:
-            request, _, context = await _read_lookup(router, http, request_id)
-            # An explanation names no missing outputs, so their zeros would pass for rows.
-            request.options = request.options._replace(allow_partial=False)
-            with naming_strings(request.id_kinds):
+            async with read(http, request_id) as (request, _, context):
+                # An explanation names no missing outputs, so their zeros would pass for rows.
+                request.options = request.options._replace(allow_partial=False)
                 steps = await explain(router, request, context)
         return Json(steps, headers={"X-Request-Id": request_id})
 
@@ -103,67 +109,36 @@ def _named(http: Request) -> Iterator[str]:
         raise
 
 
+@asynccontextmanager
 async def _read_lookup(
-    router: Router, http: Request, request_id: str
-) -> tuple[Lookup, int, CallContext]:
+    router: Router, backlogs: HttpBacklogs, http: Request, request_id: str
+) -> AsyncIterator[tuple[Lookup, int, CallContext]]:
     """The lookup, its size in bytes, and its context, whose deadline counts from now."""
     reading = CallContext(DEFAULT_TIMEOUT_SECONDS, (request_id,))
-    try:
-        body = await _read_body(router, http)
-        fields = await asyncio.to_thread(read_fields, body)
-        request = await asyncio.to_thread(request_from, fields)
-        seconds = as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS))
-    except BaseException as error:
-        router.server.recorder.failed(reading, error)
-        raise
-    return request, len(body), context_for(seconds, (request_id,))
+    held = HeldBytes(router.server.admission)
+    async with AsyncExitStack() as in_backlog:
+        try:
+            body = await read_body(router, http, held)
+            for name in http.query_params.keys() & {"model", "version", "base"}:
+                raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
+            reading.model, size = backlogs.model_of(body), len(body)
+            await in_backlog.enter_async_context(backlogs.holding(http, body, reading.model))
+            if size > _MEASURED_FROM_BYTES:
+                held.add(await asyncio.to_thread(parsed_bytes, body, router.limits))
+            request, seconds = await asyncio.to_thread(_parse, body)
+            body.clear()
+        except BaseException as error:
+            router.server.recorder.failed(reading, error)
+            raise
+        finally:
+            held.give_back()
+        with naming_strings(request.id_kinds):
+            yield request, size, context_for(seconds, (request_id,))
 
 
-async def _read_body(router: Router, http: Request) -> bytearray:
-    """The body, which counts towards the queue's bytes while it arrives."""
-    body, chunks, reservation = bytearray(), http.stream(), Reservation()
-    declared = http.headers.get("content-length", "")
-    size = int(declared) if declared.isdecimal() else router.limits.max_request_bytes
-    try:
-        _check_encoding(http)
-        _check_size(router, size)
-        reservation.take(router.server.admission, size)
-        async with asyncio.timeout(DEFAULT_TIMEOUT_SECONDS):
-            async for chunk in chunks:
-                _check_size(router, len(body) + len(chunk))
-                body += chunk
-    except (ClientDisconnect, TimeoutError):
-        raise InvalidRequest(f"the body stopped after {len(body)} bytes") from None
-    except Error:
-        if body or "expect" not in http.headers:
-            await _discard(chunks)
-        raise
-    finally:
-        reservation.give_back()
-    return body
-
-
-async def _discard(chunks: AsyncIterator[bytes]) -> None:
-    """Many clients send all before they read, and would see a broken pipe, not the refusal."""
-    with suppress(ClientDisconnect, TimeoutError):
-        async with asyncio.timeout(_DISCARD_SECONDS):
-            async for _ in chunks:
-                pass
-
-
-def _check_encoding(http: Request) -> None:
-    for encoding in ",".join(http.headers.getlist("content-encoding")).split(","):
-        if encoding.strip().lower() not in ("", "identity"):
-            raise EncodedBody(
-                f"Content-Encoding {encoding.strip()!r:.80} is not supported; send plain JSON"
-            )
-
-
-def _check_size(router: Router, size: int) -> None:
-    try:
-        router.limits.check_request_bytes(size)
-    except InvalidRequest as error:
-        raise BodyTooLarge(*error.args) from None
+def _parse(body: bytearray) -> tuple[Lookup, float]:
+    fields = read_fields(body)
+    return request_from(fields), as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS))
 
 
 class _Answer(StreamingResponse):

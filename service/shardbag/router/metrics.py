@@ -18,11 +18,11 @@ from shardbag.base.jagged import Integers
 from shardbag.cluster.catalog import Catalog
 from shardbag.cluster.served_model import ServedModel
 from shardbag.fanout.admitted import AdmittedRequest
-from shardbag.fanout.fanout import Observer
+from shardbag.fanout.observer import Observer
 from shardbag.local.cache import TableCache
 from shardbag.model.cost import expected_rows
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
-from shardbag.request.request import Request
+from shardbag.routing.padding import Padded
 
 _BAGS_BEFORE_COUNTING = 2**18
 # Each metric's text, and its labels besides the model.
@@ -99,7 +99,17 @@ class RouterMetrics(Observer, Collector):
             self._stages[stage].observe(seconds)
         self._samples.observe(request.batch_size)
         self._requests.observe(len(context.request_ids))
-        self._features[request.version.model.name].add(request)
+        if not request.options.is_padded:
+            counts = self._features[request.version.model.name]
+            for part in filter(attrgetter("batch_size"), request.parts):
+                counts.add(part.keys, part.lengths)
+
+    def count_padded(self, model: str, padded: Padded) -> None:
+        is_given = padded.is_given
+        for part in padded.request.parts:
+            own, is_given = is_given[: len(part.keys), None], is_given[len(part.keys) :]
+            lengths = np.where(own, part.lengths.reshape(len(own), -1), -1)
+            self._features[model].add(part.keys, lengths)
 
     def collect(self) -> Iterator[Metric]:
         models = self._catalog.by_name()
@@ -175,18 +185,19 @@ class _FeatureCounts:
         self._uncounted_bags = 0
         self._totals: dict[str, NDArray[np.int64]] = {}
 
-    def add(self, request: Request) -> None:
-        for batch in filter(attrgetter("batch_size"), request.parts):
-            self._uncounted.setdefault(batch.keys, []).append(batch.lengths)
-        self._uncounted_bags += max(request.num_bags, _BAGS_BEFORE_COUNTING // 256)
+    def add(self, keys: tuple[str, ...], lengths: Integers) -> None:
+        """A length of -1 stands for a bag that the caller did not send."""
+        self._uncounted.setdefault(keys, []).append(lengths)
+        self._uncounted_bags += max(lengths.size, _BAGS_BEFORE_COUNTING // 256)
         if self._uncounted_bags > _BAGS_BEFORE_COUNTING:
             self._count()
 
     def _count(self) -> None:
         for keys, arrays in self._uncounted.items():
             lengths = np.concatenate([array.reshape(len(keys), -1) for array in arrays], axis=1)
-            bags = np.full(len(keys), lengths.shape[1])
-            counts = np.stack([lengths.sum(axis=1), bags, (lengths == 0).sum(axis=1)], axis=1)
+            counts = np.stack(
+                [lengths.clip(0).sum(1), (lengths >= 0).sum(1), (lengths == 0).sum(1)], 1
+            )
             for key, row in zip(keys, counts, strict=True):
                 self._totals[key] = self._totals.get(key, 0) + row
         self._uncounted, self._uncounted_bags = {}, 0

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +30,9 @@ from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Options, Request
 from shardbag.request.request_ids import new_request_id
 from shardbag.request.variable import expand
+from shardbag.router.backlog import Backlog
 from shardbag.router.metrics import LocalTableMetrics, RouterMetrics
+from shardbag.routing.padding import FEWEST_KEYS, RouteBudget
 from shardbag.transport.admission import Reservation
 from shardbag.transport.channels import ROUTER_STREAM
 from shardbag.transport.frames import parse
@@ -74,6 +77,8 @@ class Router:
         self._local = LocalTables(self._fanout.lookup, self._rows, local_bytes)
         self.server.registry.register(LocalTableMetrics(self._local.cache))
         self._batcher = Batcher(self._local.lookup, combine_admitted)
+        self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
+        self._route_budget = RouteBudget()
 
     async def run(self) -> None:
         log.info("row kernels: %s", native.IMPLEMENTATION)
@@ -113,11 +118,15 @@ class Router:
             if catalog.is_root:
                 context.model = catalog.label_for(request.options.model)
             if request.parts or catalog.has_served:
-                admitted = self._fanout.admit(request)
-                sharer = context.model if catalog.are_several else None
-                place.take(admission, size + admitted.reply_bytes, sharer)
-                self._metrics.decoded(time.monotonic() - started)
-                pooled = await self._batcher.lookup(admitted, context)
+                backlog = self._backlogs[context.model]
+                backlog.enter(context.seconds)
+                pooled = None
+                try:
+                    if request.num_keys >= FEWEST_KEYS and not self._route_budget.allows(request):
+                        pooled = await self._run_padded(request, size, context, place, started)
+                    pooled = pooled or await self._run(request, size, context, place, started)
+                finally:
+                    backlog.leave(pooled is not None)
             else:
                 pooled = self._dense_before_any_model(request)
             if request.inverse is not None:
@@ -129,6 +138,31 @@ class Router:
             raise
         recorder.succeeded(context, count)
         return pooled
+
+    def _run(
+        self, request: Request, size: int, context: CallContext, place: Reservation, started: float
+    ) -> Awaitable[Pooled]:
+        admitted = self._fanout.admit(request)
+        # A request is held as it came, and again as arrays.
+        held = 2 * size + admitted.split_bytes + admitted.reply_bytes
+        place.take(
+            self.server.admission, held, context.model if self._catalog.are_several else None
+        )
+        self._metrics.decoded(time.monotonic() - started)
+        return self._batcher.lookup(admitted, context)
+
+    async def _run_padded(
+        self, request: Request, size: int, context: CallContext, place: Reservation, started: float
+    ) -> Pooled | None:
+        context.allocate_answer = None  # The padded answer is not the one to send.
+        answer = await self._fanout.padding_for(request).lookup(
+            request, lambda padded: self._run(padded, size, context, place, started)
+        )
+        if answer is None:
+            place.give_back()
+            return None
+        self._metrics.count_padded(context.model, answer[1])
+        return answer[0]
 
     def _dense_before_any_model(self, request: Request) -> Pooled:
         self.limits.check_sizes(request.batch_size, 0, 0)

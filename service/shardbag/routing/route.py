@@ -52,6 +52,7 @@ class Route:
         self.value_bytes = 2 if half else 4
         self.has_groups = signature.groups is not None or shortcuts != NO_SHORTCUTS
         """Whether the answer's pooled outputs are in `Pooled._groups`."""
+        self.uses_copies = bool(shortcuts.local_tables)
         self.row_limits = _row_limits(outputs, signature)
         self.keyed_outputs = {output.name: output for output in outputs if output.table.keyed}
         self.string_features = {o.feature for o in outputs if o.table.has_string_keys}

@@ -24,11 +24,20 @@ class AdmissionQueue:
             raise Overloaded(
                 f"{self.owner} is overloaded: it holds its limit of {self.max_requests} requests"
             )
-        if self.requests and self.bytes + size > self.max_bytes:
-            raise Overloaded(
-                f"{self.owner} is overloaded: it holds {self.bytes} bytes, "
-                f"and {size} more would pass its limit of {self.max_bytes}"
-            )
+        if self.bytes and self.bytes + size > self.max_bytes:
+            raise self._too_many_bytes(size)
+
+    def add_bytes(self, size: int, held: int) -> None:
+        """For one that holds `held` bytes already, which alone may pass the limit."""
+        if self.bytes > held and self.bytes + size > self.max_bytes:
+            raise self._too_many_bytes(size)
+        self.bytes += size
+
+    def _too_many_bytes(self, size: int) -> Overloaded:
+        return Overloaded(
+            f"{self.owner} is overloaded: it holds {self.bytes} bytes, "
+            f"and {size} more would pass its limit of {self.max_bytes}"
+        )
 
     def enter(self, size: int, model: str | None = None) -> None:
         self.check(size)
@@ -76,3 +85,18 @@ class Reservation:
         if self._admission is not None:
             self._admission.leave(self._size, self._model)
             self._admission = None
+
+
+class HeldBytes:
+    """Bytes that count towards a queue's bound as they grow, and take no request's place."""
+
+    def __init__(self, admission: AdmissionQueue) -> None:
+        self._admission, self._size = admission, 0
+
+    def add(self, size: int) -> None:
+        self._admission.add_bytes(size, self._size)
+        self._size += size
+
+    def give_back(self) -> None:
+        self._admission.bytes -= self._size
+        self._size = 0

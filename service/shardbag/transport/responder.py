@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -87,25 +87,30 @@ class Responder:
 
     async def _read(self) -> None:
         while isinstance(data := await self._context.read(), bytes):
-            frame = parse(CallFrame, data)
+            frame, size = parse(CallFrame, data), len(data)
+            del data  # As with the frame below, the next read would keep this copy alive.
             calls = self._new_calls(frame)
             for call_id in frame.cancel:
                 calls.pop(call_id, None)
                 if task := self._running.pop(call_id, None):
                     task.cancel()
-            if len(data) > _BYTES_A_TURN and len(calls) > 1:
-                await self._start_in_turns(list(calls.values()), len(data))
-            else:
-                for call in calls.values():
-                    self._start(call)
             if frame.ping:
                 self._has_output.set()
+            if size > _BYTES_A_TURN and len(calls) > 1:
+                await self._start_in_turns(list(calls.values()), size)
+            else:
+                self._start_all(calls.values())
+            del frame, calls
             if len(self._outbox) >= MAX_CALLS_PER_FRAME:
                 self._has_room.clear()
                 await self._has_room.wait()
         self._caller_is_done = True
         self._has_output.set()
         await asyncio.Future()  # The writer ends the stream, once everything is answered.
+
+    def _start_all(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self._start(call)
 
     async def _start_in_turns(self, calls: list[Call], size: int) -> None:
         """Lets other streams' calls pass those of a caller that has a backlog."""

@@ -1,9 +1,10 @@
-"""Finds the keys of a call's jobs, and tells the caller which were not found."""
+"""Finds the keys and ZCH ids of a call's jobs, and tells the caller which keys were not found."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardbag.v1.shards_pb2 import PoolResponse
+from shardbag_shards.kernels.interface import Job
 from shardbag_shards.server.validation import CheckedJob
 from shardbag_shards.versions.locator import RowLocator
 
@@ -17,11 +18,15 @@ class FoundKeys(NamedTuple):
 
 
 def find_keys(locator: RowLocator, work: Sequence[CheckedJob]) -> FoundKeys:
-    if not locator.keyed:
+    if not locator.takes_raw_ids:
         return FoundKeys(work)
     placed, not_found = list(work), [b""] * len(work)
     for at, item in enumerate(work):
-        if item.job.bags.is_raw:
+        bags, offsets = item.job
+        if bags.is_raw and (selection := locator.select(bags.pieces)).id_maps:
+            rows = locator.rows_of(bags, selection, offsets[:: bags.batch_size])
+            placed[at] = item._replace(job=Job(rows, offsets))
+        elif bags.is_raw:
             job, positions = locator.find_keys(item.job)
             placed[at], not_found[at] = item._replace(job=job), positions.tobytes()
     if not any(not_found):

@@ -10,11 +10,14 @@ from shardbag.routing.bags import Bags
 from shardbag_shards.kernels.interface import Job
 from shardbag_shards.versions.locator import RowLocator
 
+# Searching a ZCH map for one id takes about as long as pooling this many bytes.
+_BYTES_PER_SEARCH = 512
+
 
 class CheckedJob(NamedTuple):
     """A job that is safe to pool, and what it will cost.
 
-    Its ids are rows of their pieces or, if they are still raw, mixed keys.
+    Its ids are rows of their pieces or, if they are still raw, mixed keys or ZCH ids.
     """
 
     job: Job
@@ -35,7 +38,9 @@ def check_bags(bags: Bags, locator: RowLocator) -> CheckedJob:
     if not (takes_rows and native.check_bags(bags.ids, lengths, selection.row_counts, offsets)):
         if not native.check_bags(bags.ids, lengths, None, offsets):
             raise InvalidRequest(f"the lengths are negative, or do not sum to the {count} ids")
-        bags = locator.rows_of(bags, selection, offsets[::size])
+        if not (bags.is_raw and len(selection.id_maps) == len(bags.pieces)):
+            bags = locator.rows_of(bags, selection, offsets[::size])
+    search_bytes = _BYTES_PER_SEARCH * count if selection.id_maps else 0
     weights = bags.weights
     if weights is not None and (len(weights) != count or not np.isfinite(weights).all()):
         raise InvalidRequest(f"each of the {count} ids needs one finite weight")
@@ -43,9 +48,9 @@ def check_bags(bags: Bags, locator: RowLocator) -> CheckedJob:
         if lengths.max() > 1 or weights is not None or not selection.has_one_row_size:
             raise InvalidRequest("stored rows are for unweighted bags of one id, and of one size")
         result_bytes = count * selection.largest_row_bytes
-        return CheckedJob(Job(bags, offsets), result_bytes, result_bytes)
+        return CheckedJob(Job(bags, offsets), result_bytes, result_bytes + search_bytes)
     if bags.sparse and (bags.half or not selection.has_one_dim):
         raise InvalidRequest("a sparse block is float32, and its pieces share one dim")
     result_bytes = size * selection.width * (2 if bags.half else 4)
-    work_bytes = result_bytes + count * selection.largest_row_bytes
+    work_bytes = result_bytes + count * selection.largest_row_bytes + search_bytes
     return CheckedJob(Job(bags, offsets), result_bytes, work_bytes)

@@ -1,7 +1,6 @@
 """Decides where work runs: small calls on the event loop, large ones on every core."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from shardbag.base.errors import DeadlineExceeded
 from shardbag.base.jagged import offsets_of, take_runs
 from shardbag.transport.frames import raw_bytes
 from shardbag_shards.kernels.interface import Job
+from shardbag_shards.server.cores import usable_cores
 from shardbag_shards.server.stored_rows import gather_block
 from shardbag_shards.server.validation import CheckedJob
 from shardbag_shards.versions.loaded_version import LoadedVersion
@@ -38,9 +38,8 @@ class Workers:
     """Pools checked jobs. The reply's bytes are the same wherever they run, and however cut."""
 
     def __init__(self, threads: int | None, on_kernel_time: Callable[[float], None]) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # With two at least, one batch's copies to and from a GPU overlap with another's kernel.
-        self._threads = threads or max(2, cores or 1)
+        self._threads = threads or max(2, usable_cores())
         self._executor = ThreadPoolExecutor(self._threads, "pool")
         self._on_kernel_time = on_kernel_time
 

@@ -61,8 +61,9 @@ class _KeyRanges(NamedTuple):
 class RowLocator:
     """Finds one version's rows. Its answers never change, whatever updates are applied later.
 
-    There are two steps. `rows_of` may refuse a call, so it runs before the call is admitted.
-    `find_keys` and `places_of` cannot fail, so they run beside the kernel, on any thread.
+    There are two steps. `rows_of` may refuse a call, so it runs before the call is admitted,
+    unless it has ZCH maps to search. `find_keys` and `places_of` cannot fail, so they run
+    beside the kernel, on any thread.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class RowLocator:
         """For the full version under the overlay, without any updates."""
         self._overlay, self.generation = overlay, 0
         self.keyed, self.row_counts = keyed, tuple(overlay.row_counts)
+        self.takes_raw_ids = bool(id_maps or keyed)
         self.select = lru_cache(256)(partial(_select, overlay.pooler.pieces, id_maps, keyed))
         """From `Bags.pieces` to their PieceSelection. Callers repeat themselves, so it caches."""
 
