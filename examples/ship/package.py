@@ -15,7 +15,7 @@ import shardbag.torch
 
 directory, router = Path(sys.argv[1]), sys.argv[2]
 checkpoint = torch.load(directory / "checkpoint.pt", mmap=True)
-model = shardbag.torch.attach(make_model("meta"), router, version=checkpoint["version"])
+model = shardbag.torch.attach(make_model("meta"), router, base=checkpoint["version"])
 model.load_state_dict(checkpoint["state"])
 
 example = make_batch(4)

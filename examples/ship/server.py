@@ -26,8 +26,8 @@ def make_app(directory: str, router: str) -> WSGIApplication:
     client = shardbag.Client(router)  # Each worker connects by itself.
 
     def score(request: dict[str, Any]) -> list[float]:
-        # The dense layers were trained with this version's rows, and fit no retrained ones.
-        pooled = client.lookup(request["ids"], version=description["version"])
+        # The dense layers fit this version's rows and their updates, but no retrained ones.
+        pooled = client.lookup(request["ids"], base=description["version"])
         inputs = []
         for each in description["inputs"]:
             if each["kind"] == "pooled":

@@ -127,6 +127,15 @@ def test_a_stale_shard_cannot_undo_a_rollback(shards):
     assert shards.serves() == 1
 
 
+def test_a_pin_is_forgotten_once_the_shards_that_saw_it_have_gone_back_for_good(shards, clock):
+    shards.both_report(1, 2, epoch=1, version=1, is_pinned=True)
+    for seconds, version in [(0, 1), (1, 1), (3, 2)]:
+        clock.now += seconds
+        shards.both_report(1, 2, version=2)
+        shards.both_report(1, 2, version=2)
+        assert shards.serves() == version
+
+
 def test_another_model_never_takes_the_place_of_the_one_that_is_served(shards):
     shards.both_report(1)
     shards.both_report(5, model_id="other")

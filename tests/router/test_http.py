@@ -157,8 +157,9 @@ def test_a_caller_that_asks_first_is_not_told_to_send_a_huge_body(http, cluster)
 
 
 def test_a_body_that_stops_half_way_gives_its_place_back(http, cluster):
-    with start_post(cluster, "Content-Length: 100"):
-        wait_until(lambda: cluster.router.metric("shardbag_queued_bytes") == 100, "it has a place")
+    with start_post(cluster, "Content-Length: 100") as link:
+        link.sendall(b" " * 50)
+        wait_until(lambda: cluster.router.metric("shardbag_queued_bytes") == 50, "it has a place")
 
 
 def test_an_id_that_cannot_go_in_a_header_is_replaced(http, path):

@@ -58,11 +58,13 @@ class History:
         self._earlier_rows = {}
         self._tables = TABLES
         if ballast_bytes:
-            ballast = Table(
-                "ballast", ballast_bytes // 512, 128, ("b",), "sum", sharding="row_wise"
-            )
-            self._tables += (ballast,)
+            self.add_ballast(ballast_bytes)
         self.swap()
+
+    def add_ballast(self, size):
+        """Later imports have a table of this size too, which no lookup reads."""
+        ballast = Table("ballast", size // 512, 128, ("b",), "sum", sharding="row_wise")
+        self._tables = (*TABLES, ballast)
 
     def swap(self, path=None):
         random = np.random.default_rng([2 * self.seed, self.newest])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import DeadlineExceeded, Error, InvalidRequest
+from shardbag.base.errors import DeadlineExceeded, Error, InvalidRequest, NotFound
 from shardbag.client.direct import Direct
 from shardbag.client.routed import Routers
 from shardbag.client.throttle import Throttle
@@ -50,6 +50,7 @@ class Session:
         # One for each model, so that a backlog for one refuses no lookup of another.
         self._throttles: dict[str | None, Throttle] = defaultdict(new_throttle)
         self._route_budget = RouteBudget()
+        self._lines: dict[tuple[str | None, int], str] = {}
         self._is_inherited = False
         self._closing: asyncio.Task[None] | None = None
         _sessions.add(self)
@@ -75,9 +76,18 @@ class Session:
         finally:
             throttle.leave(size)
         throttle.answered(started)
+        if request.options.base is not None and pooled._line_uid:
+            self._check_line(request.options.model, request.options.base, pooled._line_uid)
         if request.inverse is not None:
             expand(pooled, request.inverse, request.batch_size)
         return pooled
+
+    def _check_line(self, model: str | None, base: int, line_uid: str) -> None:
+        if self._lines.setdefault((model, base), line_uid) != line_uid:
+            raise NotFound(
+                f"version {base} was deleted while in use, and another has taken its number; make "
+                "a new client, with the dense layers that fit it"
+            )
 
     async def close(self) -> None:
         """Waits only on the session's own loop. Closing goes on if the wait is cancelled."""

@@ -14,9 +14,12 @@ from shardbag.model.model import Model
 from shardbag.request.request import Options
 from shardbag.transport.connection import Connection
 from shardbag.transport.windows import Window
-from shardbag.v1.model_pb2 import Activation
+from shardbag.v1.model_pb2 import Activation, ShardStatus
 
 log = logging.getLogger(__name__)
+
+# A shard that has gone back to an earlier activation for this long did not just read a stale one.
+_STALE_SECONDS = 3.0
 
 
 class ServedModel:
@@ -42,12 +45,13 @@ class ServedModel:
         self._on_update = on_update
         self._activations: dict[str, Activation] = {}
         """By model id: the latest that any shard has seen, so that a stale one cannot undo it."""
-        self._epochs: dict[Connection, int] = {}
+        self._forget_at: dict[str, float] = {}
+        self._reported: dict[Connection, Activation] = {}
 
     @property
     def is_at_rest(self) -> bool:
-        """No lease is going to run out."""
-        return len(self.leases.versions) <= 1 and not self.lines.in_use
+        """Nothing is going to run out."""
+        return len(self.leases.versions) <= 1 and not (self.lines.in_use or self._forget_at)
 
     def take(self, polled: Mapping[Connection, PolledStatus]) -> None:
         """New statuses. Most change nothing, and a root may have hundreds of models."""
@@ -167,11 +171,14 @@ class ServedModel:
 
     def _update_activations(self, statuses: list[ShardStatus]) -> None:
         """A shard that is late must not undo one, but a folder may be replaced by an older copy."""
+        before, self._reported = self._reported, {}
         for connection, (status, *_) in self.polled.items():
-            before = self._epochs.get(connection, 0)
-            if status.HasField("activation") and status.activation.epoch < before:
-                self._activations.pop(status.model_id, None)
-        self._epochs = {c: each.status.activation.epoch for c, each in self.polled.items()}
+            if status.HasField("activation"):
+                now = self._reported[connection] = status.activation
+                if later(now, before.get(connection, now)) is not now:
+                    self._forget_at[status.model_id] = time.monotonic() + _STALE_SECONDS
+        for model_id in [each for each, at in self._forget_at.items() if at < time.monotonic()]:
+            del self._forget_at[model_id], self._activations[model_id]
         for status in statuses:
             seen = self._activations.get(status.model_id, status.activation)
             self._activations[status.model_id] = later(seen, status.activation)

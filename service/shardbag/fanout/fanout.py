@@ -113,6 +113,7 @@ class Fanout:
             route = self._route(request, local_tables)
             pooled, skipped = await self._ask(request, route, request, context, lost, may_wait)
         pooled._version_uid, pooled._copies_used = version.model.version_uid, copies_used
+        pooled._line_uid = version.line_uid
         self._observer.merged(request, context)
         for output, count in skipped:
             self._observer.skipped(version.model.name, output.feature, output.table.name, count)

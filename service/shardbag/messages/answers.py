@@ -65,7 +65,7 @@ def _encode_response(pooled: Pooled, inline_sequences: bool, request: Request) -
     if request.id_kinds is not None and request.id_kinds.strings:
         rest.has_checked_strings = True
     if request.options.base is not None:
-        rest.base = request.options.base
+        rest.base, rest.line_uid = request.options.base, pooled._line_uid
     for name, counts in pooled._unknown.items() if pooled._unknown else ():
         rest.unknown.add(output=name, count=int(counts.sum()), in_each_bag=counts.tobytes())
     arrays = [pooled.values] if groups is None else []
@@ -117,6 +117,7 @@ def decode_response(received: Received, request: Request) -> Pooled:
     pooled = Pooled(message.keys[:], dims, values, message.version, message.missing[:], sequences)
     pooled._groups, pooled._stored = groups if has_groups else None, stored or None
     pooled._version_uid, pooled._copies_used = message.version_uid, copies_used
+    pooled._line_uid = message.line_uid
     if unknown := message.unknown:
         pooled._unknown = {each.output: np.frombuffer(each.in_each_bag, INT32) for each in unknown}
     return pooled

@@ -61,7 +61,7 @@ def separate(pooled: Pooled, requests: Sequence[Request]) -> list[Pooled]:
     for part in range(len(requests[0].parts)) if requests[0].is_variable else ():
         bags = _spans([request.parts[part].batch_size for request in requests])
         spans[bags[-1][1]] = bags
-    rest = pooled._version_uid, pooled._stored, pooled._copies_used
+    rest = pooled._version_uid, pooled._stored, pooled._copies_used, pooled._line_uid
     answers = [
         Pooled(keys[:], dims[:], values[a:b], version, [], {}, None, *rest) for a, b in samples
     ]

@@ -60,6 +60,7 @@ class Pooled:
     """The sequences that have yet to be unpacked."""
     _copies_used: bytes = field(default=b"", repr=False)
     """The content ids of the tables whose outputs were left for the holder of the copies."""
+    _line_uid: str = field(default="", repr=False)
     _unknown: UnknownKeys | None = field(default=None, repr=False)
 
     @property

@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from shardbag.base.context import CallContext
-from shardbag.base.errors import Error
+from shardbag.base.errors import Error, InvalidRequest
 from shardbag.base.numbers import as_timeout
 from shardbag.cluster.report import summarize_models
 from shardbag.messages.models import as_json, encode_model

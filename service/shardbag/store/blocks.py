@@ -1,6 +1,7 @@
 """The checksummed blocks of a data file: which ones hold what, and whether they are intact."""
 
 import os
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from shardbag.base.errors import InvalidModel
+from shardbag.base.errors import Error, InvalidModel
 from shardbag.store.manifest import Manifest
 
 _THREADS = 8
@@ -19,6 +20,12 @@ is_gentle = ContextVar("is_gentle", default=False)
 
 Set while lookups are being served: on busy cores, a low priority alone would still slow them.
 """
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+"""Once this event is set, `for_each` raises `Abandoned` in place of its next block."""
+
+
+class Abandoned(Error):
+    """Nobody wants the result any more."""
 
 
 class ChecksumBlock(NamedTuple):
@@ -65,17 +72,20 @@ def blocks_of(
 def for_each(blocks: Iterable[ChecksumBlock], work: Callable[[ChecksumBlock], None]) -> None:
     """On several threads, as checksums and downloads release the GIL. Ends at the first error."""
 
-    def work_and_rest(block: ChecksumBlock) -> None:
+    def step(block: ChecksumBlock) -> None:
+        if stop is not None and stop.is_set():
+            raise Abandoned("another version is wanted now")
         started = time.thread_time()
         work(block)
-        time.sleep(_REST_PER_SECOND * (time.thread_time() - started))
+        if gentle:
+            time.sleep(_REST_PER_SECOND * (time.thread_time() - started))
 
-    gentle = is_gentle.get()
+    gentle, stop = is_gentle.get(), abandoned.get()
     pool = ThreadPoolExecutor(
         min(_THREADS, (os.cpu_count() or 1) // 2 or 1) if gentle else _THREADS
     )
     try:
-        list(pool.map(work_and_rest if gentle else work, blocks))
+        list(pool.map(step, blocks))
     finally:
         pool.shutdown(cancel_futures=True)
 

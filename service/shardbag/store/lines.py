@@ -49,6 +49,17 @@ def find_heads(
     return found
 
 
+def kept_beside_wanted(directory: ModelDirectory) -> list[Manifest]:
+    """The newest version of each kept line that needs memory of its own."""
+    wanted = directory.wanted()
+    heads = find_heads(directory, wanted.kept, wanted.version).values() if wanted.kept else ()
+    return [
+        directory.manifest(head.newest.number)
+        for head in heads
+        if not head.line.has(wanted.version)
+    ]
+
+
 def check_base(directory: ModelDirectory, newest: Manifest, base: int) -> None:
     """Refuse to write on top of another line than that of version `base`."""
     if isinstance(base, bool) or not hasattr(base, "__index__"):

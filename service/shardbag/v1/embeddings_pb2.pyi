@@ -75,7 +75,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings", "base")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings", "base", "line_uid")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class LookupResponse(_message.Message):
     UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKED_STRINGS_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    LINE_UID_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -104,7 +105,8 @@ class LookupResponse(_message.Message):
     unknown: _containers.RepeatedCompositeFieldContainer[UnknownKeys]
     has_checked_strings: bool
     base: int
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ..., base: _Optional[int] = ...) -> None: ...
+    line_uid: str
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ..., base: _Optional[int] = ..., line_uid: _Optional[str] = ...) -> None: ...
 
 class UnknownKeys(_message.Message):
     __slots__ = ("output", "count", "in_each_bag")

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from shardbag.base.errors import Error, InvalidModel
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import kept_beside_wanted
 from shardbag_shards.versions.loaded_version import Hardware, Planning
-from shardbag_shards.versions.loader import Loader
+from shardbag_shards.versions.loader import Loader, slot_bytes
 from shardbag_shards.versions.manager import RetentionSettings, VersionManager
 from shardbag_shards.versions.memory import SharedMemory
 
@@ -66,6 +68,14 @@ class Folder:
             return self.directory.newest().model_id != model_id
         except InvalidModel:
             return False
+
+    def kept_needs(self, settings: ShardSettings) -> list[list[int]]:
+        """For each line that is kept beside the wanted version's: its bytes on every slot."""
+        planning = replace(settings.planning, name=self.name)
+        with suppress(Error):
+            kept = kept_beside_wanted(self.directory) if planning.memory else []
+            return [slot_bytes(planning.model(each).plan, each) for each in kept]
+        return []
 
     def open(
         self, settings: ShardSettings, memory: SharedMemory, on_change: Callable[[], None]

@@ -36,13 +36,20 @@ class Member:
         self.folder, self.model = folder, HeldModel(folder.name)
         self._settings, self._memory, self._on_change = settings, memory, on_change
         self._opened: tuple[Loader, VersionManager] | None = None
+        self._kept_needs: list[list[int]] = []
         self._loading: asyncio.Task[None] | None = None
         self._leased_at = self._removed_at = -float("inf")
 
     @property
     def needs(self) -> list[int] | None:
         """Its bytes on every slot, unless it cannot be planned."""
-        return self._opened and self._opened[0].bytes_by_slot
+        if self._opened is None:
+            return None
+        return list(map(sum, zip(self._opened[0].bytes_by_slot, *self._kept_needs, strict=True)))
+
+    @property
+    def lacks_leased(self) -> bool:
+        return bool(self._opened and self.is_leased and self._opened[1].lacks_leased())
 
     @property
     def is_leased(self) -> bool:
@@ -82,6 +89,7 @@ class Member:
             return
         if has_changed := await (versions := self._opened[1]).poll_directory():
             self.folder.note_change()
+            self._kept_needs = await asyncio.to_thread(self.folder.kept_needs, self._settings)
         is_held = versions.wanted.id in versions.held
         is_replaced = not is_held and await asyncio.to_thread(
             self.folder.holds_another_model, self.model.id
@@ -90,8 +98,10 @@ class Member:
         if has_changed and self._loading is None and not is_replaced:
             await self._open()  # Its next version may need less memory.
 
-    def start(self) -> None:
+    def start(self, is_leased_only: bool) -> None:
         """It has been given memory."""
+        if self._opened:
+            self._opened[1].set_leased_only(is_leased_only)
         if self._opened and self._loading is None:
             self.model.versions = versions = self._opened[1]
             self._loading = asyncio.create_task(versions.load_and_drop(lambda: None, may_end=False))
@@ -115,6 +125,7 @@ class Member:
         try:
             arguments = self._settings, self._memory, self._on_change
             opened = await asyncio.to_thread(self.folder.open, *arguments)
+            self._kept_needs = await asyncio.to_thread(self.folder.kept_needs, self._settings)
         except Error as error:
             self._opened = self._opened if self._loading else None
             self._set_problem(str(error))

@@ -171,13 +171,16 @@ class RootOfModels:
         members = {name: member for name, member in self._members.items() if member.needs}
         needs = {name: member.needs or [] for name, member in members.items()}
         leased = {name for name, member in members.items() if member.is_leased}
-        refused = left_out(needs, self._settings.planning.memory, leased)
-        if refused and not self._has_heard and time.monotonic() < self._listen_until:
-            return  # Only routers know which models are in use.
+        refused = left_out(needs, limit := self._settings.planning.memory, leased)
+        is_contested = limit is not None and not self._memory.is_serving
+        if is_contested and not self._has_heard and time.monotonic() < self._listen_until:
+            return  # Only routers know which models and versions are in use.
         for name in refused:
             await members[name].stop(refused[name])
+        is_leased_only = is_contested and any(each.lacks_leased for each in members.values())
         for name in members.keys() - refused.keys():
-            members[name].start()
+            if name in leased or not is_leased_only:
+                members[name].start(is_leased_only)
 
     def _set_problem(self, problem: str) -> None:
         if problem != self._problem:

@@ -5,6 +5,7 @@ copy of that full version is held, only updates are applied to it, or undone.
 """
 
 import logging
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from shardbag.model.line import Line
 from shardbag.model.model import Model
 from shardbag.model.plan import Piece, Plan
 from shardbag.store.activations import VersionId
+from shardbag.store.blocks import abandoned
 from shardbag.store.directory import ModelDirectory, line_of_chain
 from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
@@ -67,6 +69,8 @@ class Loader:
         self._directory, self._slot = directory, slot
         self._planning, self._hardware = planning, hardware
         self.memory = memory or SharedMemory()
+        self.give_up = threading.Event()
+        """Any thread may set it, to end the load of a full version early."""
         self.model, manifest = self._first_model()
         """The one that was planned last. Every version must have its id."""
         self.bytes_by_slot = slot_bytes(self.model.plan, manifest)
@@ -129,6 +133,7 @@ class Loader:
         """A new copy of a full version's rows, from its file."""
 
         def work() -> LoadedVersion:
+            abandoned.set(self.give_up)
             model = self._plan(manifest)
             self._check_memory(model, manifest, held)
             loaded = load(self._directory, manifest, model, self._slot, self._hardware, extra_rows)

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from shardbag.base.errors import Error, InvalidModel
 from shardbag.base.sizes import format_bytes
 from shardbag.store.activations import Activation, VersionId
+from shardbag.store.blocks import Abandoned
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import LineHead, find_heads
 from shardbag.v1.shards_pb2 import Lease, StatusRequest
@@ -30,7 +31,14 @@ from shardbag_shards.versions.failures import LoadFailures, file_states
 from shardbag_shards.versions.leases import LeaseTable
 from shardbag_shards.versions.loaded_version import LoadedVersion
 from shardbag_shards.versions.loader import Loader, older_versions
-from shardbag_shards.versions.policy import Drop, HeldVersion, Load, PolicyInput, next_action
+from shardbag_shards.versions.policy import (
+    Drop,
+    HeldVersion,
+    Load,
+    PolicyInput,
+    next_action,
+    next_leased,
+)
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +82,7 @@ class VersionManager:
         self.withdrawn: set[VersionId] = set()
         """Held versions that were deleted from the directory, or whose number another now has."""
         self.loading: VersionId | None = None
+        self._is_leased_only = False
         self.failures = LoadFailures()
         self.directory_problem = ""
         self._leases = LeaseTable()
@@ -97,6 +106,15 @@ class VersionManager:
 
     def is_leased(self) -> bool:
         return bool(self._leases.active())
+
+    def set_leased_only(self, is_leased_only: bool) -> None:
+        """Meanwhile, leave the memory to what lookups already use, of this model and of others."""
+        if is_leased_only != self._is_leased_only:
+            self._is_leased_only = is_leased_only
+            self._wake.set()
+
+    def lacks_leased(self) -> bool:
+        return bool(self._leased_versions() - self.held.keys() - self.failures.by_version.keys())
 
     def needed_heads(self) -> list[LineHead]:
         """Without lines that were let go since the last poll, which are not about to be loaded."""
@@ -155,6 +173,11 @@ class VersionManager:
         if has_changed := before != (self.wanted, self.heads, problem, self.withdrawn):
             self._wake.set()
             self._on_change()
+        loading, wanted = self.loading, self.wanted
+        if has_changed and loading and loading not in self._needed_versions():
+            is_undone = await asyncio.to_thread(_is_rolled_back, self._directory, loading, wanted)
+            if is_undone and self.loading == loading:
+                self._loader.give_up.set()
         for version in self.failures.paused() & self._needed_versions():
             files = await asyncio.to_thread(file_states, self._directory, version.number)
             self.failures.retry_if_files_changed(version, files)
@@ -163,9 +186,11 @@ class VersionManager:
     def _read_directory(self, lines: set[str]) -> tuple[Activation, dict[str, LineHead]]:
         """A line gets a newer version only by becoming the wanted one, so most polls read none."""
         wanted, heads = self._directory.wanted(), self.heads
-        if (wanted, lines) != self._heads_are_for:
+        # Under a pin, another line may get one unseen.
+        newest = self._directory.numbers()[-1:] if wanted.is_pinned else None
+        if (wanted, lines, newest) != self._heads_are_for:
             heads = find_heads(self._directory, {*lines, *wanted.kept}, wanted.version)
-            self._heads_are_for = wanted, lines
+            self._heads_are_for = wanted, lines, newest
         return wanted, heads
 
     async def load_and_drop(self, set_ready: Callable[[], None], may_end: bool = True) -> None:
@@ -176,7 +201,8 @@ class VersionManager:
         is_ready = False
         while True:
             self._wake.clear()
-            action = next_action(self._policy_input())
+            state = self._policy_input()
+            action = next_leased(state) if self._is_leased_only else next_action(state)
             if isinstance(action, Drop):
                 await self._drop(action.versions)
                 continue
@@ -187,7 +213,7 @@ class VersionManager:
                 continue
             if self._is_starting and may_end:
                 raise self.failures.by_version[self.wanted.id].error
-            self._is_starting = False
+            self._is_starting &= self._is_leased_only
             if self._times_freed != self._loader.memory.times_freed:
                 self._times_freed = self._loader.memory.times_freed
                 self.failures.memory_was_freed()
@@ -252,6 +278,7 @@ class VersionManager:
 
     async def _load(self, version: VersionId, may_end: bool) -> None:
         self.loading, started = version, time.monotonic()
+        self._loader.give_up.clear()
         leases = self._leases.active()
         is_urgent = any(lease.is_urgent and _leased_id(lease) == version for lease in leases)
         files = await asyncio.to_thread(file_states, self._directory, version.number)
@@ -262,7 +289,7 @@ class VersionManager:
         try:
             outcome = await asyncio.shield(loading)
         except asyncio.CancelledError:
-            # The thread goes on, and may yet claim memory.
+            self._loader.give_up.set()  # The thread goes on for a while, and may yet claim memory.
             loading.add_done_callback(
                 lambda _: self._loader.settle_memory(list(self.held.values()))
             )
@@ -279,7 +306,11 @@ class VersionManager:
                 format_bytes(outcome.loaded[-1].copy.overlay.nbytes),
                 *(model.version, model.name, pooler.device, pooler.kernel),
             )
-        if (error := outcome.error) is not None:
+        if isinstance(error := outcome.error, Abandoned):
+            log.info(
+                "gave up loading version %d: %s", version.number, error, extra=self._log_fields
+            )
+        elif error is not None:
             # Another version would not mend a broken GPU, or a kernel that does not start.
             is_hopeless = may_end and self._is_starting and not isinstance(error, InvalidModel)
             if isinstance(error, DeviceFault) or is_hopeless:
@@ -314,6 +345,14 @@ class VersionManager:
 
 def _leased_id(lease: Lease) -> VersionId:
     return VersionId(lease.version, lease.version_uid)
+
+
+def _is_rolled_back(directory: ModelDirectory, loading: VersionId, wanted: Activation) -> bool:
+    """A mere newer import does not count, or a stream of them would keep any from loading."""
+    with suppress(Error):
+        ours, theirs = (directory.chain(n)[0].version for n in (loading.number, wanted.version))
+        return theirs < ours or (theirs != ours and wanted.is_pinned)
+    return False
 
 
 def _withdrawn(held: set[VersionId], wanted: Activation) -> set[VersionId]:

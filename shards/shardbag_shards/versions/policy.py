@@ -66,6 +66,12 @@ def next_action(state: PolicyInput) -> Load | Drop | None:
     return next((Load(version) for version in state.fallbacks if version not in state.failed), None)
 
 
+def next_leased(state: PolicyInput) -> Load | None:
+    """For a shard that has just started, and may not have the memory for more."""
+    missing = state.leased - state.held.keys() - state.failed
+    return Load(max(missing)) if missing else None
+
+
 def _expired(state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:
     """The unused versions to drop: those idle for too long, and those over a limit.
 

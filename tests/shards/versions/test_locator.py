@@ -7,7 +7,9 @@ from shardbag.base.errors import InvalidRequest
 from shardbag.model.id_map import IdMap
 from shardbag.routing.bags import Bags
 from shardbag_shards.kernels.interface import StoredPiece
+from shardbag_shards.server.keys import find_keys
 from shardbag_shards.server.validation import check_bags
+from shardbag_shards.server.workers import INLINE_BYTES
 from shardbag_shards.versions.locator import RowLocator
 from shardbag_shards.versions.overlay import Overlay, RowChange
 
@@ -26,7 +28,8 @@ class NoRows:
 def places(locator, piece, ids, is_raw=False):
     ids = np.array(ids, np.int64 if is_raw else np.int32)
     bags = Bags((piece,), np.array([len(ids)], np.int32), ids, is_raw=is_raw)
-    (job,) = locator.places_of([check_bags(bags, locator).job])
+    (found,) = find_keys(locator, [check_bags(bags, locator)]).work
+    (job,) = locator.places_of([found.job])
     return job.bags.ids.tolist()
 
 
@@ -38,6 +41,13 @@ def test_raw_ids_become_rows_and_then_each_versions_own_places():
         versions.append(versions[0].with_updates())
     found = [places(locator, 1, [9001, 500, 77], is_raw=True) for locator in versions]
     assert found == [[0, 1, 2], [10, 1, 2], [11, 1, 2]]
+
+
+def test_many_zch_ids_are_left_for_the_threads_to_map():
+    ids = np.full(20_000, 9001)
+    bags = Bags((1,), np.array([len(ids)], np.int32), ids, is_raw=True)
+    checked = check_bags(bags, RowLocator(Overlay(NoRows()), ID_MAPS))
+    assert checked.job.bags.ids is ids and checked.work_bytes > INLINE_BYTES
 
 
 @pytest.mark.parametrize(

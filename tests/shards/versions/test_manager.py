@@ -39,7 +39,7 @@ class Rig:
 
     def __init__(self, clock):
         self._clock = clock
-        self.load_seconds = 0
+        self.load_seconds, self.give_up = 0, asyncio.Event()
         self.errors = {}
         self.directory_error = None
         self.file_states = frozenset()
@@ -55,6 +55,9 @@ class Rig:
         if self.directory_error:
             raise self.directory_error
         return self._wanted
+
+    def numbers(self):
+        return list(self.versions())
 
     def versions(self):
         return range(1, self._wanted.version + 1)

@@ -142,3 +142,12 @@ def test_a_bad_base_is_refused(cluster, options):
         client.lookup(FEATURES, **options)
     status, text = cluster.router.request("/v1/lookup", {"features": FEATURES} | options)
     assert status == 400 and "base" in text
+
+
+def test_a_revert_of_one_line_is_served_while_another_is_pinned(cluster, history, base, client):
+    command("keep", history.path, base)
+    history.update()
+    history.directory.activate(history.swap())
+    wait_until(lambda: history.check(client) == history.newest, "the pin is served")
+    reverted = history.revert(base)
+    wait_until(lambda: history.check(client, base=base) == reverted, "the revert is served")

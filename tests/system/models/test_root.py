@@ -121,6 +121,8 @@ def test_http_and_stock_grpc_name_the_model(cluster, models):
         assert cluster.router.request(f"/v1/{route}?model=feed+%26+more")[0] == 200
         assert cluster.router.request(f"/v1/{route}?model=absent")[0] == 404
     assert list(listed(cluster)) == NAMES
+    status, text = cluster.router.request("/v1/lookup?base=9", {"features": {}, "model": "ads"})
+    assert status == 400 and "give base in the JSON body" in text
 
 
 def test_a_missing_or_unknown_name_gets_the_list_of_names(cluster, client):
@@ -216,13 +218,26 @@ def test_a_copied_folder_is_a_model_of_its_own(cluster, root, models, clients):
     twin.swap()
     for history in (original, twin, original):
         reach(clients, history)
-    for history in (original, twin):
-        remove(cluster, history)
+    original.directory.activate(1)
+    for client in clients:
+        wait_until(lambda c=client: original.check(c, model="original") == 1, "the pin is served")
+    shutil.rmtree(original.path.rename(root / ".old"))
+    twin.path = twin.path.rename(root / "original")
+
+    def is_promoted(client):
+        return client.lookup(FEATURES, model="original").version == twin.newest
+
+    wait_until(lambda: all(map(is_promoted, clients)), "the old folder's pin is forgotten")
+    reach(clients, twin)
+    remove(cluster, twin)
+    wait_until(lambda: list(listed(cluster)) == NAMES, "both names are gone")
 
 
 def test_another_model_may_take_a_name_at_once(cluster, root, clients, others):
     first, second = History(root / "reused", seed=9), History(root / ".next", seed=10)
     reach(clients, first)
+    for client in clients:
+        first.check(client, model="reused", base=1)
     first.path.rename(root / ".old")
     second.path = second.path.rename(root / "reused")
 
@@ -233,6 +248,9 @@ def test_another_model_may_take_a_name_at_once(cluster, root, clients, others):
             return np.array_equal(values, second.expected[1])
 
     wait_until(lambda: all(map(is_second, clients)), "the second model answers")
+    for client in clients:
+        with pytest.raises(NotFound, match="another has taken its number"):
+            client.lookup(FEATURES, model="reused", base=1)
     shutil.rmtree(root / ".old")
     remove(cluster, second)
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from shardbag import AsyncClient, Client, JaggedBatch, Overloaded, Unavailable
+from shardbag.store.lines import keep
 from tests.support.cluster import Cluster, router, run, serve, shard, wait_until
-from tests.support.faults import wait_state
+from tests.support.faults import states, wait_state
 from tests.support.versions import FEATURES, QUICK, History, Traffic
 
 MIB = 2**20
@@ -126,3 +127,24 @@ def test_a_mistaken_source_is_refused(tmp_path, arguments, cause):
     arguments = [each.format(root=tmp_path) for each in arguments]
     with shard(*arguments[:1] or ["--threads=1"], 0, 1, *arguments[1:]) as process:
         assert process.popen.wait(60) == 1 and cause in process.log()
+
+
+def test_what_is_in_use_keeps_its_memory_through_a_restart(tmp_path):
+    grown, lines = History(tmp_path / "grown", 2 * MIB), History(tmp_path / "lines", 8 * MIB, 1)
+    keep(lines.directory, 1)
+    lines.swap()
+    options = f"--root={tmp_path}", "--memory=10MiB"
+    with Cluster(options[0], 2, options[1], *QUICK) as cluster, Client(cluster.address) as client:
+        History(tmp_path / "added", 8 * MIB, 2)
+        assert "model 'lines': it does not fit" in run("plan", *options, "--shards=2").stderr
+        grown.add_ballast(12 * MIB)
+        grown.swap()
+        wait_until(lambda: all(map(problems(cluster).get, ["added", "grown"])), "neither fits")
+        for process in cluster.shards:
+            process.kill()
+            process.start().wait_ready()
+            wait_until(lambda: "down" not in states(cluster.router).values(), "it is found")
+        wait_until(lambda: not problems(cluster)["lines"], "both shards are back")
+        assert [lines.check(client, model="lines", base=base) for base in (1, 2)] == [1, 2]
+        assert grown.check(client, model="grown") == 1
+        assert client.models() == ["grown", "lines"]

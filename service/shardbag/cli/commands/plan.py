@@ -73,16 +73,23 @@ def _plan_root(
     path: str, shards: int, sharding: Sharding, memory: int | None, as_json: bool
 ) -> None:
     """Fails, after the report, if the shards would not serve some model."""
+    from shardbag.store.lines import kept_beside_wanted
     from shardbag.store.root import Root
+
+    def bytes_of(schema: Schema, name: str) -> list[int]:
+        plan = rotated(make_plan(schema, shards, sharding=sharding, memory=memory), name)
+        return [shard["bytes"] for shard in describe_plan(schema, plan)["shards"]]
 
     root, needs, problems = Root(path), {}, {}
     root.check()
     for name in root.names():
         try:
             if (directory := root.directory(name)).numbers():
-                schema = directory.manifest(directory.wanted().version).schema
-                plan = rotated(make_plan(schema, shards, sharding=sharding, memory=memory), name)
-                needs[name] = [shard["bytes"] for shard in describe_plan(schema, plan)["shards"]]
+                wanted = directory.manifest(directory.wanted().version)
+                sizes = [
+                    bytes_of(each.schema, name) for each in (wanted, *kept_beside_wanted(directory))
+                ]
+                needs[name] = list(map(sum, zip(*sizes, strict=True)))
         except Error as error:
             problems[name] = str(error)
     problems |= left_out(needs, memory)
