@@ -11,6 +11,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from benchmarks import harness
+from benchmarks.extremes.largest import largest_requests
+from benchmarks.extremes.wide import wide_model
 from benchmarks.harness import Row
 from benchmarks.model import Model, dlrm
 from benchmarks.processes import BenchmarkError
@@ -189,6 +191,7 @@ async def cores(options: argparse.Namespace) -> dict[str, list[Row]]:
 
 
 PARTS = {"tenfold": tenfold, "shards": shards, "mixed": mixed, "cores": cores}
+PARTS |= {"wide": wide_model, "largest": largest_requests}
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ def simulate(monkeypatch):
         for arrival in arrivals:
             while ends and ends[0] <= arrival:
                 clock.now = ends.popleft()
-                backlog.leave(True)
+                backlog.answered(service_seconds)
             clock.now = arrival
             try:
                 backlog.enter(deadline)
@@ -46,3 +46,17 @@ def test_a_burst_that_can_be_served_in_time_is_let_in_whole(simulate):
 
 def test_a_long_queue_is_no_fault_while_deadlines_allow_it(simulate):
     assert len(simulate([0] * 500 + [n / 100 for n in range(3000)], 0.01, 30)) == 3500
+
+
+def test_calls_that_come_with_too_little_time_are_refused_only_while_many_expire():
+    backlog = module.Backlog()
+    for _ in range(100):
+        backlog.enter(1)
+        backlog.answered(0.02)
+    backlog.enter(1)
+    for _ in range(3):
+        backlog.enter(0.03)
+        backlog.failed(has_expired=True)
+    with pytest.raises(Overloaded, match=r"this one has 0\.03 s left"):
+        backlog.enter(0.03)
+    backlog.enter(0.1)

@@ -1,59 +1,99 @@
-"""Sheds lookups by the time that they would spend in the queue."""
+"""Sheds lookups by the time that they spend in queues."""
 
+import asyncio
 import time
 
 from shardbag.base.errors import Overloaded
 
 # Fewer lookups than this may all be running side by side, with none of them waiting.
 _BUSY_FROM, _BUSY_UNTIL = 8, 4
-_FEWEST_ANSWERS = 4
+_FEWEST_ANSWERS, _FEWEST_EXPIRED = 4, 3
 _MEMORY_SECONDS = 2.0
+_USUAL_TIMES_NEEDED = 3
+_EMPTY_TURNS = 16
 
 
 class Backlog:
-    """One model's lookups in progress, and how quickly they have been answered while it was busy.
+    """One model's lookups in progress, and how quickly they have lately been answered.
 
-    Queues are first in, first out, so in one that is too long every lookup expires. A burst is let
-    in whole: nothing is refused until the backlog has lasted.
+    Queues are first in, first out, so in one that is too long every lookup expires. A lookup is
+    refused if it would wait too long here, or has already waited too long on its way here.
     """
 
-    __slots__ = ("_answered", "_busy_since", "_counted_since", "count")
-
     def __init__(self) -> None:
-        self.count = 0
+        self._count = 0
         self._busy_since: float | None = None
         self._answered = self._counted_since = 0.0
+        self._usual_seconds = 0.0
+        self._expired, self._expired_at = 0, 0.0
+        self._turn = asyncio.Lock()
 
     @property
     def is_busy(self) -> bool:
         return self._busy_since is not None
 
+    @property
+    def is_losing(self) -> bool:
+        return self._expired >= _FEWEST_EXPIRED
+
     def enter(self, seconds: float) -> None:
-        """Refuses a lookup with this much time if the wait would take most of it."""
-        if self.count >= _BUSY_FROM:
-            now = time.monotonic()
-            if self._busy_since is None:
-                self._busy_since = self._counted_since = now
-                self._answered = 0
-            elif self._answered >= _FEWEST_ANSWERS:
-                self._check(now, now - self._busy_since, seconds)
-        self.count += 1
+        """`seconds` is the time that the lookup has left."""
+        if self._count >= _BUSY_FROM:
+            self._check_wait(seconds)
+        if self._expired >= _FEWEST_EXPIRED:
+            self._check_time_left(seconds)
+        self._count += 1
 
-    def leave(self, is_answered: bool) -> None:
-        self.count -= 1
-        self._answered += is_answered
-        if self.count < _BUSY_UNTIL:
+    async def let_others_arrive(self) -> None:
+        """Call it before costly work, so that a queue forms here, where it can be seen.
+
+        gRPC and uvloop each take in one call a turn of the event loop. If every turn did a
+        lookup's work too, calls would be taken in no faster than they are served.
+        """
+        async with self._turn:
+            for _ in range(_EMPTY_TURNS):
+                await asyncio.sleep(0)
+
+    def answered(self, seconds: float) -> None:
+        self._answered += 1
+        self._usual_seconds += (seconds - self._usual_seconds) / 16
+        self.failed(has_expired=False)
+
+    def failed(self, has_expired: bool) -> None:
+        self._count -= 1
+        if self._count < _BUSY_UNTIL:
             self._busy_since = None
+        if has_expired:
+            now = time.monotonic()
+            self._expired = self._expired * (now - self._expired_at < _MEMORY_SECONDS) + 1
+            self._expired_at = now
 
-    def _check(self, now: float, busy_seconds: float, seconds: float) -> None:
+    def _check_wait(self, seconds: float) -> None:
+        """A burst is let in whole: nothing is refused until the backlog has lasted."""
+        now = time.monotonic()
+        if self._busy_since is None:
+            self._busy_since = self._counted_since = now
+            self._answered = 0
+        if self._answered < _FEWEST_ANSWERS:
+            return
         counted = now - self._counted_since
-        wait = self.count * counted / self._answered
+        wait = self._count * counted / self._answered
         if counted > _MEMORY_SECONDS and self._answered >= 2 * _FEWEST_ANSWERS:
             self._counted_since, self._answered = now - counted / 2, self._answered / 2
         # The rest is for the network, and for queues that cannot be seen from here.
         allowed = max(0.4 * seconds, seconds - 1)
-        if wait > allowed and busy_seconds > allowed / 4:
+        if wait > allowed and now - self._busy_since > allowed / 4:
             raise Overloaded(
-                f"the router is overloaded: a lookup would wait {wait:.2g} s behind {self.count} "
+                f"the router is overloaded: a lookup would wait {wait:.2g} s behind {self._count} "
                 f"others, and this one has {seconds:.2g} s"
+            )
+
+    def _check_time_left(self, seconds: float) -> None:
+        """gRPC queues calls out of our sight, and hands them over with little time left."""
+        if time.monotonic() - self._expired_at > _MEMORY_SECONDS:
+            self._expired = 0
+        elif self._count and seconds < _USUAL_TIMES_NEEDED * self._usual_seconds:
+            raise Overloaded(
+                f"the router is overloaded: lookups take {self._usual_seconds:.2g} s and many "
+                f"expire, and this one has {seconds:.2g} s left"
             )

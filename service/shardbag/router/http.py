@@ -2,11 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -36,8 +37,13 @@ from shardbag.transport.admission import HeldBytes, Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
 from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
-_MEASURED_FROM_BYTES = 2**18
+# Up to here JSON takes milliseconds. On a thread it would hold the GIL for as long.
+_INLINE_BYTES, _INLINE_VALUES = 2**18, 2**13
 _FIRST_CHUNKS = 32
+# JSON holds the GIL, so more threads would only starve the event loop.
+_json_threads = ThreadPoolExecutor(2, "json")
+
+T = TypeVar("T")
 
 
 def add_routes(router: Router) -> None:
@@ -57,7 +63,11 @@ def add_routes(router: Router) -> None:
                     pooled = await router.lookup(lambda: request, size, context, reservation)
                     chunks = write_answer(pooled, request.options.allow_partial)
                     # The first chunks are written here, so that their time counts in the backlog.
-                    first = await asyncio.to_thread("".join, islice(chunks, _FIRST_CHUNKS))
+                    write = partial("".join, islice(chunks, _FIRST_CHUNKS))
+                    sizes = [pooled.values.size, *(r.size for r, _ in pooled.sequences.values())]
+                    first = (
+                        write() if sum(sizes) <= _INLINE_VALUES else await _on_json_thread(write)
+                    )
         except BaseException:
             reservation.give_back()
             raise
@@ -123,9 +133,10 @@ async def _read_lookup(
                 raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
             reading.model, size = backlogs.model_of(body), len(body)
             await in_backlog.enter_async_context(backlogs.holding(http, body, reading.model))
-            if size > _MEASURED_FROM_BYTES:
-                held.add(await asyncio.to_thread(parsed_bytes, body, router.limits))
-            request, seconds = await asyncio.to_thread(_parse, body)
+            if size > _INLINE_BYTES:
+                held.add(await _on_json_thread(parsed_bytes, body, router.limits))
+            is_small = size <= _INLINE_BYTES
+            request, seconds = _parse(body) if is_small else await _on_json_thread(_parse, body)
             body.clear()
         except BaseException as error:
             router.server.recorder.failed(reading, error)
@@ -134,6 +145,10 @@ async def _read_lookup(
             held.give_back()
         with naming_strings(request.id_kinds):
             yield request, size, context_for(seconds, (request_id,))
+
+
+async def _on_json_thread(work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_json_threads, work, *arguments)
 
 
 def _parse(body: bytearray) -> tuple[Lookup, float]:

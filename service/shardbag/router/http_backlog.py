@@ -1,5 +1,6 @@
 """Sheds HTTP lookups before they are parsed, since JSON is most of their cost."""
 
+import asyncio
 import re
 import time
 from collections import defaultdict
@@ -8,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import Request
 
+from shardbag.base.errors import DeadlineExceeded
 from shardbag.cluster.catalog import Catalog
 from shardbag.router.backlog import Backlog
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS
@@ -16,7 +18,7 @@ from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS
 _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,255})"')
 _TIMEOUT = re.compile(rb'"timeout"\s*:\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)[\s,}]')
 _REMEMBER_SECONDS = 30.0
-_LEAST_PATIENCE_SECONDS = 0.1
+_LEAST_PATIENCE = 0.1
 
 
 class HttpBacklogs:
@@ -35,16 +37,29 @@ class HttpBacklogs:
     @asynccontextmanager
     async def holding(self, http: Request, body: bytearray, model: str) -> AsyncIterator[None]:
         started, stated = time.monotonic(), _TIMEOUT.search(body)
-        patience, until = self._patience.get(model, (0, 0))
-        patience = patience if started < until else DEFAULT_TIMEOUT_SECONDS
-        backlog, is_answered = self._backlogs[model], False
-        backlog.enter(float(stated[1]) if stated else patience)
+        backlog = self._backlogs[model]
+        backlog.enter(float(stated[1]) if stated else self._patience_for(model))
+
+        async def watch() -> None:
+            await http.receive()  # After the body, the only news is that the caller has gone.
+            if backlog.is_busy:
+                now = time.monotonic()
+                waited = min(self._patience_for(model), now - started)
+                self._patience[model] = max(waited, _LEAST_PATIENCE), now + _REMEMBER_SECONDS
+
+        watching = asyncio.create_task(watch())
         try:
+            await backlog.let_others_arrive()
+            if watching.done():
+                raise DeadlineExceeded("the caller hung up while the request was waiting")
             yield
-            is_answered = True
+        except BaseException:
+            backlog.failed(has_expired=False)
+            raise
         finally:
-            backlog.leave(is_answered)
-        if backlog.is_busy and await http.is_disconnected():
-            now = time.monotonic()
-            patience = max(min(patience, now - started), _LEAST_PATIENCE_SECONDS)
-            self._patience[model] = patience, now + _REMEMBER_SECONDS
+            watching.cancel()
+        backlog.answered(time.monotonic() - started)
+
+    def _patience_for(self, model: str) -> float:
+        seconds, until = self._patience.get(model, (0, 0))
+        return seconds if time.monotonic() < until else DEFAULT_TIMEOUT_SECONDS

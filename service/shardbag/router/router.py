@@ -44,6 +44,7 @@ from shardbag.v1.copies_pb2 import Contents, GetContentsRequest, RowsRequest
 
 log = logging.getLogger(__name__)
 
+_COSTLY_BYTES = 2**15
 _UNARY = {
     "Lookup": stream_pb2.METHOD_LOOKUP,
     "GetModel": stream_pb2.METHOD_GET_MODEL,
@@ -120,13 +121,20 @@ class Router:
             if request.parts or catalog.has_served:
                 backlog = self._backlogs[context.model]
                 backlog.enter(context.seconds)
-                pooled = None
                 try:
+                    pooled = None
+                    if size > _COSTLY_BYTES and (backlog.is_losing or backlog.is_busy):
+                        place.take(admission, size, context.model if catalog.are_several else None)
+                        await backlog.let_others_arrive()
+                        place.give_back()
                     if request.num_keys >= FEWEST_KEYS and not self._route_budget.allows(request):
                         pooled = await self._run_padded(request, size, context, place, started)
                     pooled = pooled or await self._run(request, size, context, place, started)
-                finally:
-                    backlog.leave(pooled is not None)
+                except BaseException:
+                    # A caller's clock runs a little ahead of ours, so it may cancel first.
+                    backlog.failed(time.monotonic() > context.deadline - 0.1 * context.seconds)
+                    raise
+                backlog.answered(time.monotonic() - started)
             else:
                 pooled = self._dense_before_any_model(request)
             if request.inverse is not None:

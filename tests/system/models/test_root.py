@@ -225,7 +225,8 @@ def test_a_copied_folder_is_a_model_of_its_own(cluster, root, models, clients):
     twin.path = twin.path.rename(root / "original")
 
     def is_promoted(client):
-        return client.lookup(FEATURES, model="original").version == twin.newest
+        with suppress(NotFound, Unavailable):
+            return client.lookup(FEATURES, model="original").version == twin.newest
 
     wait_until(lambda: all(map(is_promoted, clients)), "the old folder's pin is forgotten")
     reach(clients, twin)
