@@ -16,6 +16,8 @@ FRAME_BYTES = 4 * 2**20
 _WHOLE_BYTES = 2 * FRAME_BYTES
 # Smaller replies gain more from sharing a frame than they lose by being copied into it.
 _OWN_FRAME_BYTES = 2**19
+# A frame must cross before its caller gives up on a silent server.
+_SLOW_FRAME_BYTES = 2**17
 
 
 class ReplyBody(NamedTuple):
@@ -82,7 +84,9 @@ class _Waiting:
 class Outbox:
     """The replies of one stream that have yet to be sent. Each keeps its reservation till then."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_slow_link: bool = False) -> None:
+        self._frame_bytes = _SLOW_FRAME_BYTES if is_slow_link else FRAME_BYTES
+        self._whole_bytes = _SLOW_FRAME_BYTES if is_slow_link else _WHOLE_BYTES
         self._whole: deque[_Waiting] = deque()
         self._in_parts: deque[_Waiting] = deque()
         self._parts_turn = False
@@ -92,7 +96,11 @@ class Outbox:
 
     def put(self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation) -> None:
         waiting = _Waiting(call_id, outcome, reservation)
-        (self._whole if waiting.total <= _WHOLE_BYTES else self._in_parts).append(waiting)
+        if waiting.total <= self._whole_bytes:
+            self._whole.append(waiting)
+        else:
+            waiting.message = None
+            self._in_parts.append(waiting)
 
     def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Reservation]]:
         """Fill and encode `frame`. Also returns the reservations of the replies that end in it."""
@@ -106,8 +114,8 @@ class Outbox:
                 if frame.ByteSize():
                     break
                 return bytes(waiting.message), [queue.popleft().reservation]
-            size = min(waiting.left, FRAME_BYTES) if self._parts_turn else waiting.left
-            if used and used + size > FRAME_BYTES:
+            size = min(waiting.left, self._frame_bytes) if self._parts_turn else waiting.left
+            if used and used + size > self._frame_bytes:
                 break
             offset = len(PAYLOAD_PADDING) + used
             reply = frame.replies.add(

@@ -48,10 +48,16 @@ def context_for(timeout: float | None, request_ids: Sequence[str]) -> CallContex
 class Responder:
     """Serves one stream. Each call gets one reply, unless its caller withdraws it or leaves."""
 
-    def __init__(self, context: GrpcContext, handler: Handler, max_request_bytes: int) -> None:
+    def __init__(
+        self,
+        context: GrpcContext,
+        handler: Handler,
+        max_request_bytes: int,
+        is_slow_link: bool = False,
+    ) -> None:
         self._context, self._handler = context, handler
         self._running: dict[int, asyncio.Task[ReplyBody]] = {}
-        self._outbox = Outbox()
+        self._outbox = Outbox(is_slow_link)
         self._frame = ReplyFrame(
             hello={"max_request_bytes": max_request_bytes, "serves_rows": True}
         )
@@ -68,6 +74,9 @@ class Responder:
 
     def announce_change(self) -> None:
         self._frame.changed = True
+        self._has_output.set()
+
+    def send_heartbeat(self) -> None:
         self._has_output.set()
 
     async def run(self) -> None:
