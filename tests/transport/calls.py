@@ -1,9 +1,11 @@
 """A real server in the test's own process, and calls to it through `Peers`."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager
 
 from shardbag.base.context import CallContext
+from shardbag.client.routed import Routers
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
 from shardbag.transport.channels import SHARD_STREAM
@@ -27,8 +29,8 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def serving(handler=echo, **settings):
-    server = RpcServer(Settings(**settings), SHARD_STREAM, {}, handler, 2**25)
+async def serving(handler=echo, path=SHARD_STREAM, **settings):
+    server = RpcServer(Settings(**settings), path, {}, handler, 2**25)
     await server.start()
     try:
         yield server
@@ -47,6 +49,21 @@ async def connected(transport, port, security=PLAIN, host="127.0.0.1", path=SHAR
             yield peers.usable()[0]
     finally:
         await peers.close()
+
+
+@asynccontextmanager
+async def routers(transport, port, security=PLAIN, host="127.0.0.1"):
+    """A client's connections. Yields them, and a function that makes a call as a client does."""
+    client = Routers(targets_of([f"{host}:{port}"], security), security, transport)
+
+    async def call(request=b"", seconds=20):
+        async with asyncio.timeout(seconds):
+            return await client._call(Outgoing(METHOD_POOL, request, CallContext(seconds)))
+
+    try:
+        yield client.peers, call
+    finally:
+        await client.close()
 
 
 class Call:
@@ -70,9 +87,11 @@ class Relay:
     """Passes bytes to one port on loopback while it `is_flowing`.
 
     As a proxy, it first takes an HTTP CONNECT, and notes the HOST:PORT that was asked for.
+    With a `rate`, it is a link that carries so many bytes a second each way.
     """
 
-    def __init__(self, server_port, is_proxy=False):
+    def __init__(self, server_port, is_proxy=False, rate=None):
+        self.rate = rate
         self._server_port, self._is_proxy = server_port, is_proxy
         self.asked_for, self.accepted, self._writers = [], 0, []
         self.is_flowing, self.refuses = asyncio.Event(), False
@@ -81,6 +100,8 @@ class Relay:
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        if self.rate:  # A link holds little, unlike a socket's buffer on loopback.
+            self._server.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         self.port = self._server.sockets[0].getsockname()[1]
         return self
 
@@ -107,10 +128,17 @@ class Relay:
             assert verb == "CONNECT"
             self.asked_for.append(target)
             writer.write(b"HTTP/1.1 %s\r\n\r\n" % (b"403 Forbidden" if self.refuses else b"200 OK"))
-        back_reader, back_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
+        try:
+            back_reader, back_writer = await asyncio.open_connection("127.0.0.1", self._pick())
+        except ConnectionError:
+            writer.close()
+            return
         self._writers.append(back_writer)
         pumps = self._pump(reader, back_writer), self._pump(back_reader, writer)
         await asyncio.gather(*pumps, return_exceptions=True)
+
+    def _pick(self):
+        return self._server_port
 
     async def _pump(self, reader, writer):
         try:
@@ -118,5 +146,18 @@ class Relay:
                 await self.is_flowing.wait()
                 writer.write(data)
                 await writer.drain()
+                if self.rate:
+                    await asyncio.sleep(len(data) / self.rate)
         finally:
             writer.close()
+
+
+class Balancer(Relay):
+    """Sends each connection to the next port in `picks`, and then always to the last."""
+
+    def __init__(self, *picks):
+        super().__init__(None)
+        self.picks = list(picks)
+
+    def _pick(self):
+        return self.picks.pop(0) if len(self.picks) > 1 else self.picks[0]

@@ -75,9 +75,13 @@ def test_both_ends_must_agree_on_tls(transport, tls):
 def test_mutual_tls_needs_a_certificate_from_the_servers_ca(transport, tls, tmp_path):
     servers = Security(tls, mutual_tls=True)
     call(transport, servers, Security(tls))
-    for identity in (replace(tls, cert=None, key=None), issue(tmp_path / "stranger")):
-        with pytest.raises(ConnectionLost, match="agree on TLS"):
+    for identity, cause in (
+        (replace(tls, cert=None, key=None), "needs a client certificate; give one with"),
+        (issue(tmp_path / "stranger"), "refuses the client certificate .*stranger/cert.pem"),
+    ):
+        with pytest.raises(Unauthenticated, match=cause) as caught:
             call(transport, servers, Security(replace(identity, ca=tls.ca)))
+        assert isinstance(caught.value, ConnectionLost)  # Released programs catch Unavailable.
 
 
 def test_a_file_that_has_gone_is_named(transport, tls, tmp_path):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +13,11 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from shardbag.base.errors import Error, InvalidRequest, Unauthenticated, Unavailable
+from shardbag.process.certificates import Certificates
+from shardbag.process.http_connections import Acceptor
+from shardbag.process.settings import Settings
 from shardbag.transport.security import Security
 from shardbag.transport.status import message_of, status_of
 
@@ -30,6 +31,10 @@ class BodyTooLarge(InvalidRequest):
 
 class EncodedBody(InvalidRequest):
     """A compressed body, which HTTP answers with 415."""
+
+
+class _NoRoom(Unavailable):
+    """A request on a connection that is past the bound."""
 
 
 _OWN_STATUSES: dict[type, int] = {BodyTooLarge: 413, EncodedBody: 415}
@@ -75,6 +80,8 @@ def _error_response(error: Exception) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthenticated) else {}
     if isinstance(error, Error) and error.request_id:
         headers["X-Request-Id"] = error.request_id
+    if isinstance(error, _NoRoom):
+        headers["Connection"] = "close"
     if isinstance(error, EncodedBody):
         headers["Accept-Encoding"] = "identity"
     status = _OWN_STATUSES.get(type(error)) or status_of(error).http
@@ -90,19 +97,13 @@ def _guarded(app: ASGIApp, security: Security) -> ASGIApp:
                     raise Unauthenticated("this server needs a client certificate")
                 if scope["path"] != _PAGE:
                     security.check_token(Request(scope).headers.get("authorization"))
-        except Unauthenticated as error:
+                if scope["state"]["is_spare"] and scope["path"] != "/metrics":
+                    raise _NoRoom("this server has as many connections as --max-connections allows")
+        except (Unauthenticated, _NoRoom) as error:
             answer = _error_response(error)
         await answer(scope, receive, send)
 
     return guard
-
-
-class _Protocol(H11Protocol):
-    """Tells the app whether the caller showed a certificate. The kubelet's probes have none."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.app_state = {"has_certificate": bool(transport.get_extra_info("peercert"))}
-        super().connection_made(transport)
 
 
 class HttpServer(uvicorn.Server):
@@ -111,29 +112,33 @@ class HttpServer(uvicorn.Server):
     It leaves signals to the process, which must drain gRPC first.
     """
 
-    def __init__(self, app: FastAPI, listener: socket.socket, security: Security) -> None:
-        tls = security.tls
+    def __init__(
+        self,
+        app: FastAPI,
+        listener: socket.socket,
+        settings: Settings,
+        certificates: Certificates | None,
+    ) -> None:
         config = uvicorn.Config(
-            _guarded(app, security),
-            http=_Protocol,
+            _guarded(app, settings.security),
+            http="h11",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             timeout_graceful_shutdown=5,
-            ssl_certfile=tls.cert if tls else None,
-            ssl_keyfile=tls.key if tls else None,
-            ssl_ca_certs=str(tls.ca) if tls and security.mutual_tls else None,
-            ssl_cert_reqs=ssl.CERT_OPTIONAL if security.mutual_tls else ssl.CERT_NONE,
         )
         super().__init__(config)
-        self._task = asyncio.create_task(self.serve([listener]))
+        # uvicorn's own listener has one TLS context for good, and takes every connection.
+        self._acceptor = Acceptor(self, listener, settings.max_connections, certificates)
+        self._task = asyncio.create_task(self.serve([]))
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn's own handler would exit without draining gRPC.
 
     async def stop(self) -> None:
+        await self._acceptor.stop()
         self.should_exit = True
         await self._task

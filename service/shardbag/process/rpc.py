@@ -9,11 +9,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardbag.base.errors import Error, Unauthenticated, Unavailable
+from shardbag.process.certificates import Certificates
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
 from shardbag.transport.addresses import Address
 from shardbag.transport.admission import Reservation
-from shardbag.transport.channels import MAX_QUEUED_HEADER, server_options
+from shardbag.transport.channels import MAX_QUEUED_HEADER, SLOW_LINK_HEADER, server_options
 from shardbag.transport.frames import with_field
 from shardbag.transport.outbox import ReplyBody
 from shardbag.transport.responder import GrpcContext, Handler, Incoming, Responder, context_for
@@ -23,6 +24,8 @@ from shardbag.v1.embeddings_pb2 import LookupResponse
 
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
+# Well within the silence that a caller takes for a stall.
+_HEARTBEAT_SECONDS = 0.2
 
 
 class RpcServer:
@@ -40,9 +43,11 @@ class RpcServer:
         self._headers = ((MAX_QUEUED_HEADER, str(settings.max_queued_requests)),)
         self._responders: set[Responder] = set()
         self._is_draining = False
+        tls, is_mutual = settings.security.tls, settings.security.mutual_tls
+        self.certificates = None if tls is None else Certificates(tls, is_mutual)
         guards = [] if settings.security.token is None else [_TokenCheck(settings.security)]
         self._server = grpc.aio.server(
-            interceptors=guards, options=server_options(max_request_bytes)
+            interceptors=guards, options=server_options(max_request_bytes, settings.max_connections)
         )
 
         _, self._service, stream_name = stream_path.split("/")
@@ -62,9 +67,9 @@ class RpcServer:
         listen(settings.host, settings.port, "--port").close()  # gRPC would not say what is wrong.
         address = str(Address(settings.host, settings.port))
         try:
-            if (credentials := settings.security.server_credentials()) is None:
+            if self.certificates is None:
                 return self._server.add_insecure_port(address)
-            return self._server.add_secure_port(address, credentials)
+            return self._server.add_secure_port(address, self.certificates.grpc_credentials())
         except RuntimeError:
             raise Error(f"cannot listen on {address}; choose another --port or --host") from None
 
@@ -93,8 +98,11 @@ class RpcServer:
         await self._server.stop(seconds)
 
     async def _stream(self, _requests: object, context: GrpcContext) -> None:
-        await context.send_initial_metadata(self._headers)
-        responder = Responder(context, self._handler, self._max_request_bytes)
+        is_slow = _header(context.invocation_metadata(), SLOW_LINK_HEADER) is not None
+        agreed = [(SLOW_LINK_HEADER, "1")] if is_slow else []
+        await context.send_initial_metadata((*self._headers, *agreed))
+        responder = Responder(context, self._handler, self._max_request_bytes, is_slow)
+        heartbeats = asyncio.create_task(self._send_heartbeats(responder)) if is_slow else None
         if self._is_draining:
             responder.announce_drain()
         self._responders.add(responder)
@@ -104,6 +112,14 @@ class RpcServer:
             await _abort(context, error)
         finally:
             self._responders.remove(responder)
+            if heartbeats is not None:
+                heartbeats.cancel()
+
+    async def _send_heartbeats(self, responder: Responder) -> None:
+        """A caller's ping waits behind its upload, so it gets signs of life unasked."""
+        while not self._is_draining:
+            responder.send_heartbeat()
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     def _unary(self, method: int) -> Callable[[bytes, GrpcContext], Awaitable[bytes]]:
         async def answer(request: bytes, context: GrpcContext) -> bytes:

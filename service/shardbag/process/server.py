@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, disable_created_metrics
 
 from shardbag.process.http import HttpServer, make_app
-from shardbag.process.ports import listen
+from shardbag.process.ports import allow_open_files, listen
 from shardbag.process.recorder import RequestRecorder
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 # A rolling restart stops a replica as soon as its twin is ready, which routers and direct clients
 # take up to a second to learn. Clients of routers need no such time: they wait for a connection.
 _HANDOVER_SECONDS = 1.5
+_EXPIRY_METRIC = "shardbag_certificate_expiry_timestamp_seconds"
+# Beside callers' connections: data files, connections to shards or storage, and probes.
+_OTHER_FILES = 4096
 
 
 class Server:
@@ -68,6 +71,10 @@ class Server:
         self.http_address = Address(settings.host, self._listener.getsockname()[1])
         self.rpc = RpcServer(settings, stream_path, unary, handler, max_request_bytes)
         self.address = Address(settings.host, self.rpc.port)
+        allow_open_files(2 * settings.max_connections + _OTHER_FILES)
+        if (certificates := self.rpc.certificates) is not None:
+            name, text = _EXPIRY_METRIC, "When the certificate that is being served expires."
+            Gauge(name, text, registry=self.registry).set_function(lambda: certificates.expires_at)
 
     def stop(self, failure: BaseException | None = None) -> None:
         """Drain and end. With a failure, `run` then raises it."""
@@ -86,7 +93,9 @@ class Server:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._signalled)
         await self.rpc.start()
-        http = HttpServer(self.app, self._listener, self._settings.security)
+        http = HttpServer(self.app, self._listener, self._settings, self.rpc.certificates)
+        if self.rpc.certificates is not None:
+            self.spawn(self.rpc.certificates.watch())
         log.info("listening: gRPC on %s, HTTP on %s", self.address, self.http_address)
         self.spawn(self._report_ready())
         await self._stop.wait()

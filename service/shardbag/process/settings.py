@@ -23,3 +23,5 @@ class Settings:
     drain_delay_seconds: float = 0.0
     drain_seconds: float = 20.0
     slow_seconds: float = 1.0
+    max_connections: int = 10_000
+    """On each of the two ports."""

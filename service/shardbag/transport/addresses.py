@@ -1,13 +1,12 @@
 """`HOST:PORT` addresses."""
 
-import asyncio
 import ipaddress
 import socket
-import threading
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from shardbag.base.errors import Error, Unavailable
+from shardbag.transport.threads import on_own_thread
 
 
 class Address(NamedTuple):
@@ -45,20 +44,10 @@ async def resolve(name: Address) -> list[Address]:
     """Every address that a name has now."""
     if name.ip is not None:
         return [name]
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        if answer.set_running_or_notify_cancel():
-            try:
-                answer.set_result(socket.getaddrinfo(name.host, name.port, 0, socket.SOCK_STREAM))
-            except Exception as error:
-                answer.set_exception(error)
-
-    # Not in a thread pool, which does not survive a fork, takes no work once the main thread has
-    # ended, and holds up the exit while a query blocks.
-    threading.Thread(target=ask, name="resolve", daemon=True).start()
+    ask = partial(socket.getaddrinfo, name.host, name.port, 0, socket.SOCK_STREAM)
     try:
-        found = await asyncio.wrap_future(answer)
+        # A daemon, so that a query that blocks does not hold up the exit.
+        found = await on_own_thread(ask, "resolve", daemon=True)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot resolve {name.host!r}: {error}") from None
     return sorted({Address(str(entry[4][0]), name.port) for entry in found})

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from google.protobuf.message import DecodeError
@@ -12,26 +12,39 @@ from grpc import StatusCode
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unauthenticated, Unavailable
 from shardbag.transport.addresses import Address
-from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM
+from shardbag.transport.channels import MAX_QUEUED_HEADER, SHARD_STREAM, SLOW_LINK_HEADER
 from shardbag.transport.frames import decode_reply_frame, field, field_head
 from shardbag.transport.security import Security
 from shardbag.transport.status import error_from
 from shardbag.transport.streams.builtin import BuiltinStream, allocate
-from shardbag.transport.streams.interface import Reader, Stream
-from shardbag.v1.stream_pb2 import Call, CallFrame, Method, Reply
+from shardbag.transport.streams.interface import AFTER_HANDSHAKE, HTTP_ANSWER, Reader, Stream
+from shardbag.v1.stream_pb2 import Call, CallFrame, Hello, Method, Reply
 
 MAX_CALLS_PER_FRAME = 1024
 _FRAME_BYTES = 2**20
 # Silence is counted in ticks of our own loop, so that our own stall is not blamed on the peer.
 _TICK_SECONDS = 0.125
 _TICKS_TO_PING, _TICKS_TO_STALL, _TICKS_TO_CLOSE = 2, 5, 32
+# After this much time in the midst of messages, the next connection asks for smaller ones.
+_TICKS_OF_SLOW_LINK = 24
+# After a GOAWAY, calls are still taken for as long as a successor needs to be dialled and polled.
+_GOAWAY_SECONDS = 0.5
 
-MakeStream = Callable[[Address, str, str, Security, Reader], Stream]
-"""Takes the address, the server's name, the gRPC method's path, the credentials and the reader."""
+MakeStream = Callable[[Address, str, str, Security, Reader, Sequence[tuple[str, str]]], Stream]
+"""Takes the address, the server's name, the gRPC method's path, the credentials, the reader and
+further request headers."""
 
 
 class ConnectionLost(Unavailable):
     """The call was not answered, because its connection ended."""
+
+
+class CertificateRefused(ConnectionLost, Unauthenticated):
+    """The server hung up where it checks certificates. So does one that dies just then."""
+
+
+class Misrouted(Error):
+    """A proxy has answered in the server's place, and would give a retry the same answer."""
 
 
 class Outgoing(NamedTuple):
@@ -63,8 +76,10 @@ class Listener(Protocol):
 class Connection:
     """Carries many calls at once over one stream, and pings a server that has gone silent.
 
-    When the stream ends, every call that is still unanswered fails. It never reconnects: `Peers`
-    makes a new one. `on_open` is called when the server's first message, its hello, has come.
+    When the stream ends, every call that is still unanswered fails. It never reconnects: a
+    `Dialler` makes a new one. `on_change` is called when the server's first message, its hello,
+    has come, and when it stalls, is told to go away, or ends. If it `is_slow`, it asks the server
+    for small frames and for heartbeats.
     """
 
     def __init__(
@@ -73,8 +88,9 @@ class Connection:
         server_name: str,
         path: str,
         security: Security,
-        on_open: Callable[["Connection"], None],
+        on_change: Callable[["Connection"], None],
         make_stream: MakeStream = BuiltinStream,
+        is_slow: bool = False,
     ) -> None:
         self.address, self.server_name = address, server_name
         self.max_request_bytes = self.max_load = 0
@@ -83,7 +99,9 @@ class Connection:
         """The server's flag that sets `max_request_bytes`, for error messages."""
         self.serves_rows = False
         """Whether the server can send stored rows. Its hello says so."""
-        self.is_stalled = False
+        self.is_stalled = self.is_going_away = False
+        self.was_refused = False
+        """Whether it ended with an answer that another dial would get too."""
         self.ended: Error | None = None
         """Why it takes no new calls: it is draining or closed."""
         self.has_ended = asyncio.Event()
@@ -92,21 +110,43 @@ class Connection:
         says that its status has changed, and when the connection ends."""
         self.last_call_at = 0.0
         self._loop = asyncio.get_running_loop()
-        self._stream = make_stream(address, server_name, path, security, self)
-        self._on_open = on_open
+        metadata = [(SLOW_LINK_HEADER, "1")] if is_slow else []
+        self._stream = make_stream(address, server_name, path, security, self, metadata)
+        self._on_change, self._is_slow = on_change, is_slow
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._unsent: dict[int, Outgoing] = {}
         self._unfinished: dict[int, tuple[memoryview, int]] = {}
         self._cancelled: list[int] = []
         self._wants_ping = self._is_flush_due = False
-        self._silent_ticks = 0
+        self._silent_ticks = self._moving_ticks = 0
         self._finished = asyncio.Event()
 
     @property
     def load(self) -> int:
         """How many calls await their reply."""
         return len(self._listeners)
+
+    @property
+    def is_greeted(self) -> bool:
+        return self.max_request_bytes > 0
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether messages have taken seconds to cross, or may be doing so unseen."""
+        is_blind = self.is_stalled and not self._stream.sees_bytes
+        return is_blind or self._moving_ticks >= _TICKS_OF_SLOW_LINK
+
+    @property
+    def is_worth_replacing(self) -> bool:
+        """Not if the link may be slow, and the server is too old to help with that."""
+        return not self._is_slow or SLOW_LINK_HEADER in self._stream.headers
+
+    def retire(self) -> None:
+        """Take no new calls, and close once the others are answered or have gone elsewhere."""
+        self._end(ConnectionLost(f"the connection to {self.address} was replaced"))
+        if self.is_stalled:
+            self._report_stall()
 
     async def run(self) -> None:
         """Connect, and carry calls until the connection has closed. `ended` then says why."""
@@ -139,9 +179,11 @@ class Connection:
         return listener
 
     def _end(self, why: Error) -> None:
-        self.ended = self.ended or why
-        self.has_ended.set()
-        self.news.set()
+        if self.ended is None:
+            self.ended = why
+            self.has_ended.set()
+            self.news.set()
+            self._on_change(self)
         if not self._listeners:
             self._finished.set()
 
@@ -159,17 +201,26 @@ class Connection:
             await asyncio.sleep(_TICK_SECONDS)
             if self._listeners or self._silent_ticks or not self.max_request_bytes:
                 self._silent_ticks += 1
-            if self._silent_ticks == _TICKS_TO_PING:
+            if self._silent_ticks >= _TICKS_TO_PING and self._stream.has_moved():
+                self._silent_ticks, self.is_stalled = _TICKS_TO_PING - 1, False
+                self._moving_ticks += 1
+            elif self._silent_ticks == _TICKS_TO_PING:
                 self._wants_ping = True
                 self._flush_soon()
             elif _TICKS_TO_STALL <= self._silent_ticks < _TICKS_TO_CLOSE:
                 # At every tick, since a call that had nowhere else to go may have by now.
-                self.is_stalled = True
-                for listener in list(self._listeners.values()):
-                    listener.stalled()
+                self._report_stall()
             elif self._silent_ticks == _TICKS_TO_CLOSE:
                 seconds = _TICKS_TO_CLOSE * _TICK_SECONDS
                 self._close(ConnectionLost(f"{self.address} has been silent for {seconds:g} s"))
+
+    def _report_stall(self) -> None:
+        if not self.is_stalled:
+            self.is_stalled = True
+            self._on_change(self)
+        for call_id, listener in list(self._listeners.items()):
+            if call_id in self._listeners:
+                listener.stalled()
 
     def _flush_soon(self) -> None:
         """Calls that are made in one turn of the loop share a frame."""
@@ -216,12 +267,7 @@ class Connection:
         except DecodeError as error:
             raise ValueError(error) from None
         if not self.max_request_bytes:
-            self.max_request_bytes = frame.hello.max_request_bytes
-            self.serves_rows = frame.hello.serves_rows
-            # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight of its
-            # own bound. With room for as many again, its own refusal comes first.
-            self.max_load = 2 * int(self._stream.headers.get(MAX_QUEUED_HEADER) or 2**30)
-            self._on_open(self)
+            self._read_hello(frame.hello)
         for reply in frame.replies:
             self._deliver(reply, payload)
         if frame.changed:
@@ -229,8 +275,27 @@ class Connection:
         if frame.draining:
             self._end(ConnectionLost(f"{self.address} is shutting down"))
 
+    def _read_hello(self, hello: Hello) -> None:
+        bound = self._stream.headers.get(MAX_QUEUED_HEADER) or str(2**30)
+        if not hello.max_request_bytes or not bound.isdecimal():
+            raise ValueError("the first message is no hello, or its bounds are not numbers")
+        # A busy server reads slowly, so calls pile up in gRPC's buffers, out of sight of its
+        # own bound. With room for as many again, its own refusal comes first.
+        self.max_load = 2 * int(bound)
+        self.max_request_bytes, self.serves_rows = hello.max_request_bytes, hello.serves_rows
+        self._on_change(self)
+
+    def going_away(self) -> None:
+        if not self.is_going_away and self.ended is None:
+            self.is_going_away = True
+            why = ConnectionLost(f"{self.address} is going away")
+            self._loop.call_later(_GOAWAY_SECONDS, self._end, why)
+            self._on_change(self)
+
     def call_ended(self, code: StatusCode, details: str) -> None:
-        self._close(_explain(self.address, code, details))
+        why = _explain(self.address, code, details)
+        self.was_refused = type(why) is not ConnectionLost or code == StatusCode.UNIMPLEMENTED
+        self._close(why)
 
     def _deliver(self, reply: Reply, payload: memoryview) -> None:
         call_id, offset, size = reply.id, reply.offset, reply.size
@@ -257,8 +322,15 @@ class Connection:
 def _explain(address: Address, code: StatusCode, details: str) -> Error:
     if code == StatusCode.OK:
         return ConnectionLost(f"{address} closed the connection")
-    if code == StatusCode.UNAUTHENTICATED:
+    if code in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED):
         return Unauthenticated(f"{address} refused the connection: {details}")
+    if details.startswith(AFTER_HANDSHAKE):
+        return CertificateRefused(f"cannot reach {address}: {details}")
+    if details.startswith(HTTP_ANSWER) and code != StatusCode.UNAVAILABLE:
+        return Misrouted(
+            f"{address} refused the connection: {details}, which is gRPC's {code.name}; "
+            "check that the proxy there passes gRPC calls on to shardbag"
+        )
     if code == StatusCode.UNIMPLEMENTED:
         details = "it is another kind of server; clients call routers, and routers call shards"
     return ConnectionLost(f"cannot reach {address}: {details}")

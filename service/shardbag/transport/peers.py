@@ -3,20 +3,28 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from shardbag.base.errors import Error, Unavailable
-from shardbag.transport import addresses
+from shardbag.transport import addresses, dialler
 from shardbag.transport.addresses import Address
+from shardbag.transport.backoff import Backoff
+from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.connection import Connection, MakeStream
+from shardbag.transport.dialler import Dialler
 from shardbag.transport.security import Security
 from shardbag.transport.streams import grpcio
 from shardbag.transport.streams.builtin import BuiltinStream
 from shardbag.transport.streams.interface import Transport, as_transport
 
-RESOLVE_SECONDS = 1.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.025, 0.25
+# Between DNS queries at first, after a loss, and for as long as a name has no connection.
+_RESOLVE_SECONDS = 0.8
+# How long calls wait for the DNS answer that a loss has asked for.
+_DNS_WAIT_SECONDS = 1.0
+# For this long after a refusal, calls get it without another dial.
+_REFUSAL_SECONDS = 1.0
 
 
 class Target(NamedTuple):
@@ -40,14 +48,14 @@ class Problem(NamedTuple):
     """The latest failure to resolve a name, or to connect or stay connected to an address."""
 
     error: Error
-    at: float
-    """On the clock of `time.monotonic`."""
+    until: float
+    """It fails calls that began to wait before this, on the clock of `time.monotonic`."""
 
 
 class Peers:
-    """The connections to a set of servers: one that takes calls for each address, at most.
+    """The connections to a set of servers, with a `Dialler` for each address.
 
-    It resolves each target's name every second, and redials an address whose connection ends.
+    It resolves each target's name again and again, and at once when a connection is in trouble.
     `on_open` runs as a task for each connection that the server has greeted, until it returns
     or the peers are closed. `path` is that of the gRPC method that the streams call.
     """
@@ -60,15 +68,18 @@ class Peers:
         transport: Transport = "builtin",
     ) -> None:
         self._path, self._security, self._on_open = path, security, on_open
+        self.policy = dialler.SHARDS if path == SHARD_STREAM else dialler.ROUTERS
         self._uses_grpcio = as_transport(transport) == "grpcio"
         if self._uses_grpcio:
             grpcio.prepare()
         self.problems: dict[Address, Problem] = {}
         """Why each address, or each name that does not resolve, has no connection."""
-        self._open: dict[Address, Connection] = {}
+        self._open: list[Connection] = []
         self._resolved: dict[Target, list[Address]] = {}
         self._watchers: dict[Target, asyncio.Task[None]] = {}
-        self._dialling: set[Address] = set()
+        self._troubles: dict[Target, asyncio.Event] = {}
+        self._doubted_until: dict[Target, float] = {}
+        self._diallers: dict[Address, Dialler] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
 
@@ -77,26 +88,39 @@ class Peers:
         self._resolved = {target: self._resolved.get(target, []) for target in targets}
         for target in self._watchers.keys() - self._resolved.keys():
             self._watchers.pop(target).cancel()
+            del self._troubles[target]
+            self._doubted_until.pop(target, None)
             self.problems.pop(target.name, None)
         for target in self._resolved.keys() - self._watchers.keys():
+            self._troubles[target] = asyncio.Event()
             self._watchers[target] = self._spawn(self._watch_name(target))
 
     def usable(self) -> list[Connection]:
-        return [connection for connection in self._open.values() if connection.ended is None]
+        return [connection for connection in self._open if connection.ended is None]
 
     async def wait_for_any(self) -> None:
         """Wait for a connection, or raise once every address has been tried afresh."""
         since = time.monotonic()
         while not self.usable():
-            awaited = self._dialling | {t.name for t, found in self._resolved.items() if not found}
-            problems = [self.problems.get(address) for address in sorted(awaited)]
-            errors = [problem.error for problem in problems if problem and problem.at > since]
-            if errors and len(errors) == len(awaited):
+            awaited = {
+                *self._diallers,
+                *(t.name for t, found in self._resolved.items() if not found),
+            }
+            errors = []
+            for address in sorted(awaited):
+                if (problem := self.problems.get(address)) and problem.until > since:
+                    errors.append(problem.error)
+                elif address in self._diallers:
+                    self._diallers[address].hurry()
+            doubt_seconds = max(self._doubted_until.values(), default=0) - time.monotonic()
+            if errors and len(errors) == len(awaited) and doubt_seconds <= 0:
                 kinds = {type(error) for error in errors}
                 kind = kinds.pop() if len(kinds) == 1 else Unavailable
                 raise kind("; ".join(map(str, errors)))
             self._changed.clear()
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(doubt_seconds if doubt_seconds > 0 else None):
+                    await self._changed.wait()
 
     async def close(self) -> None:
         self.set_targets([])
@@ -110,54 +134,89 @@ class Peers:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _note(self, address: Address, error: Error) -> None:
-        self.problems[address] = Problem(error, time.monotonic())
+    def _note(self, address: Address, error: Error, until: float) -> None:
+        self.problems[address] = Problem(error, until)
         self._changed.set()
 
     async def _watch_name(self, target: Target) -> None:
+        # A proxy is given the name itself, which perhaps only it can resolve.
+        if target.name.ip is not None or self._is_proxied(target.name):
+            self._found(target, [target.name])
+            return
+        backoff, trouble = Backoff(_RESOLVE_SECONDS), self._troubles[target]
         while True:
-            # A proxy is given the name itself, which perhaps only it can resolve.
-            is_proxied = self._uses_grpcio and grpcio.is_proxied(target.name.host)
+            trouble.clear()
             try:
-                found = [target.name] if is_proxied else await addresses.resolve(target.name)
+                self._found(target, await addresses.resolve(target.name))
             except Error as error:
-                self._note(target.name, error)
-            else:
-                self._resolved[target] = found
-                if target.name not in found:
-                    self.problems.pop(target.name, None)
-                for address in set(found) - self._dialling:
-                    self._dialling.add(address)
-                    self._spawn(self._keep_connected(address, target))
-            await asyncio.sleep(RESOLVE_SECONDS)
+                self._note(target.name, error, time.monotonic())
+            if not trouble.is_set():
+                self._doubted_until.pop(target, None)
+                self._changed.set()
+            pause = backoff.take(self.policy.resolve_seconds)
+            if not any(each.address in self._resolved[target] for each in self.usable()):
+                backoff.reset()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await trouble.wait()
+                backoff.reset()
 
-    async def _keep_connected(self, address: Address, target: Target) -> None:
-        make_stream: MakeStream = BuiltinStream
-        if self._uses_grpcio:
-            # If `no_proxy` lists a name, grpcio cannot know that it covers the name's addresses.
-            is_proxied = address == target.name and grpcio.is_proxied(address.host)
-            make_stream = partial(grpcio.GrpcioStream, may_use_proxy=is_proxied)
-        pause = _FIRST_PAUSE_SECONDS
-        while any(address in found for found in self._resolved.values()):
-            connection = Connection(
-                address, target.server_name, self._path, self._security, self._opened, make_stream
-            )
-            # A draining connection finishes its calls while its successor is dialled.
-            self._spawn(connection.run())
-            await connection.has_ended.wait()
-            assert connection.ended is not None
-            self._note(address, connection.ended)
-            if self._open.pop(address, None):
-                pause = _FIRST_PAUSE_SECONDS
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        self._dialling.discard(address)
+    def _is_proxied(self, name: Address) -> bool:
+        return self._uses_grpcio and grpcio.is_proxied(name.host)
+
+    def _found(self, target: Target, found: list[Address]) -> None:
+        self._resolved[target] = found
+        if target.name not in found:
+            self.problems.pop(target.name, None)
+        for address in found:
+            if address not in self._diallers:
+                self._diallers[address] = Dialler(_Peer(self, address, target), self.policy)
+                self._spawn(self._keep_connected(address))
+
+    async def _keep_connected(self, address: Address) -> None:
+        await self._diallers[address].run()
+        del self._diallers[address]
         self.problems.pop(address, None)
         self._changed.set()
 
-    def _opened(self, connection: Connection) -> None:
-        self._open[connection.address] = connection
-        self.problems.pop(connection.address, None)
-        self._changed.set()
-        if self._on_open is not None:
-            self._spawn(self._on_open(connection))
+
+class _Peer:
+    """One address of a `Peers`, as its dialler's `Owner`."""
+
+    def __init__(self, peers: Peers, address: Address, target: Target) -> None:
+        self._peers, self._address, self._target = peers, address, target
+        self._make_stream: MakeStream = BuiltinStream
+        if peers._uses_grpcio:
+            # If `no_proxy` lists a name, grpcio cannot know that it covers the name's addresses.
+            is_proxied = address == target.name and peers._is_proxied(address)
+            self._make_stream = partial(grpcio.GrpcioStream, may_use_proxy=is_proxied)
+
+    def is_wanted(self) -> bool:
+        return any(self._address in found for found in self._peers._resolved.values())
+
+    def connect(self, on_change: Callable[[Connection], None], is_slow: bool) -> Connection:
+        peers, name = self._peers, self._target.server_name
+        connection = Connection(
+            self._address, name, peers._path, peers._security, on_change, self._make_stream, is_slow
+        )
+        peers._spawn(connection.run())
+        return connection
+
+    def opened(self, connection: Connection) -> None:
+        peers = self._peers
+        peers._open = [*peers.usable(), connection]
+        peers.problems.pop(self._address, None)
+        peers._changed.set()
+        if peers._on_open is not None:
+            peers._spawn(peers._on_open(connection))
+
+    def troubled(self) -> None:
+        peers, target = self._peers, self._target
+        peers._open = peers.usable()
+        if target in peers._watchers and not peers._watchers[target].done():
+            peers._doubted_until[target] = time.monotonic() + _DNS_WAIT_SECONDS
+            peers._troubles[target].set()
+
+    def failed(self, error: Error, is_refusal: bool, is_final: bool) -> None:
+        until = time.monotonic() + _REFUSAL_SECONDS * is_refusal
+        self._peers._note(self._address, error, until if is_final else 0.0)

@@ -6,8 +6,6 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import grpc
-
 from shardbag.base.errors import Error, Unauthenticated
 
 
@@ -17,7 +15,7 @@ class Tls:
 
     `ca` verifies the other end; without it, the system's CAs do. `cert` and `key` identify
     this end. `server_name` is the name that servers' certificates carry, when it is not the one
-    that they are dialled by.
+    that they are dialled by. Files that are replaced are used from the next connection on.
     """
 
     ca: str | Path | None = None
@@ -35,8 +33,8 @@ class Tls:
         # gRPC reports a bad file only as a failed bind, so let OpenSSL name the cause.
         self._context()
 
-    def _context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    def _context(self, is_server: bool = False) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
         try:
             if self.ca is not None:
                 context.load_verify_locations(self.ca)
@@ -64,25 +62,6 @@ class Security:
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
             raise Error("a token must be one word of printable ASCII")
 
-    def client_context(self) -> ssl.SSLContext | None:
-        """Reads the files anew, so that each connection has the current certificates."""
-        if (tls := self.tls) is None:
-            return None
-        context = tls._context()
-        if tls.ca is None:
-            context.load_default_certs()
-        # As in gRPC, the CA file may hold an intermediate CA, or the server's own certificate.
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.set_alpn_protocols(["h2"])
-        return context
-
-    def server_credentials(self) -> grpc.ServerCredentials | None:
-        if (tls := self.tls) is None:
-            return None
-        identity = _read(tls.key) or b"", _read(tls.cert) or b""
-        roots = _read(tls.ca) if self.mutual_tls else None
-        return grpc.ssl_server_credentials([identity], roots, self.mutual_tls)
-
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
 
@@ -98,13 +77,8 @@ class Security:
 
 def read_token(path: Path) -> str:
     try:
-        return (_read(path) or b"").decode("utf-8-sig").strip()
+        return path.read_bytes().decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         raise Error(f"the token file {path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _read(path: str | Path | None) -> bytes | None:
-    try:
-        return None if path is None else Path(path).read_bytes()
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from shardbag import Client, Unavailable
+from shardbag.transport import dialler
 from tests.support.cluster import Cluster, free_port, router, shard, wait_until
 from tests.support.faults import rigged, states, wait_state
 from tests.support.load import Load
@@ -51,6 +52,7 @@ def test_a_client_fails_over_between_the_routers_of_one_name(cluster, reference,
         keep(router(cluster.shards, host=f"127.0.0.{host}", port=port)) for host in (2, 3)
     )
     monkeypatch.setattr(socket, "getaddrinfo", with_name("routers.test", hosts, socket.getaddrinfo))
+    monkeypatch.setattr(dialler, "ROUTERS", dialler.ROUTERS._replace(resolve_seconds=0.5))
     first.wait_ready(), second.wait_ready()
     with Load(reference, f"routers.test:{port}", modes=[False]) as load:
         load.advance()

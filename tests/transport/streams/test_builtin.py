@@ -24,7 +24,7 @@ class Pair:
     def __init__(self, seed=0, token=None):
         self.rng = random.Random(seed)
         self.messages, self.endings, self.events = [], [], []
-        self.is_aborted = False
+        self.is_aborted = self.is_going_away = False
         self.server = H2Connection(H2Configuration(client_side=False, header_encoding="utf-8"))
         self.server.initiate_connection()
         security = Security(token=token)
@@ -36,6 +36,9 @@ class Pair:
 
     def became_writable(self):
         pass
+
+    def going_away(self):
+        self.is_going_away = True
 
     def call_ended(self, code, details):
         self.endings.append((code, details))
@@ -186,6 +189,7 @@ def test_a_graceful_goaway_and_unknown_frames_leave_the_call_running():
     pair.deliver(frame(7, 0, 0, struct.pack(">II", 1, 0)) + frame(99, 0, 7, b"new"))
     pair.deliver(frame(0, 0, 1, framed([b"late"])))
     assert (pair.messages, pair.endings) == ([b"late"], [])
+    assert pair.is_going_away
 
 
 def test_the_status_ends_the_call_after_its_messages():

@@ -13,6 +13,7 @@ import trustme
 import uvloop
 
 from shardbag import Error
+from shardbag.transport import tls_files
 from shardbag.transport.addresses import Address
 from shardbag.transport.security import Security, Tls
 from shardbag.transport.streams.builtin import BuiltinStream
@@ -122,11 +123,15 @@ def test_another_ca_under_the_same_root_is_not_trusted(tmp_path):
 
 
 @on_both_loops
-def test_a_call_that_has_ended_does_not_keep_its_certificates(run, tmp_path):
+def test_a_call_that_has_ended_does_not_keep_certificates_that_were_replaced(run, tmp_path):
     async def main():
         credentials = certified(tmp_path, authority := trustme.CA(), authority)
         async with connected("name", *credentials) as (call, _, _):
             context = weakref.ref(call.stream.http2._transport.get_extra_info("sslcontext"))
+        assert (await tls_files.for_caller(credentials[0])).context is context()
+        trustme.CA().cert_pem.write_to_path(credentials[0].ca)
+        await tls_files.for_caller(credentials[0])
+        await asyncio.sleep(0.05)  # Until the loading thread has let go.
         gc.collect()
         assert context() is None
 

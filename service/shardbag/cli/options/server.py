@@ -86,6 +86,9 @@ class ServerOptions:
     max_queued_bytes: Annotated[
         int, _size("max-queued-bytes", "The same, in bytes of requests and replies.")
     ] = Settings.max_queued_bytes
+    max_connections: Annotated[
+        int, _count("max-connections", "Open connections on each port. Probes pass regardless.")
+    ] = Settings.max_connections
     drain_delay_seconds: Annotated[
         float, _seconds("drain-delay-seconds", "After SIGTERM, serve on this long while unready.")
     ] = Settings.drain_delay_seconds
@@ -109,6 +112,7 @@ class ServerOptions:
             self.drain_delay_seconds,
             self.drain_seconds,
             self.slow_seconds,
+            self.max_connections,
         )
 
     def _security(self) -> Security:

@@ -3,20 +3,26 @@
 import asyncio
 import logging
 import os
-import ssl
+import re
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import grpc
 from grpc import StatusCode
 
 from shardbag.base.errors import Error
+from shardbag.transport import tls_files
 from shardbag.transport.addresses import Address
 from shardbag.transport.channels import BULK_TRANSFER
-from shardbag.transport.security import Security, Tls
-from shardbag.transport.streams.interface import WRONG_PORT_HINT, Reader
+from shardbag.transport.security import Security
+from shardbag.transport.streams.interface import (
+    HTTP_ANSWER,
+    WRONG_PORT_HINT,
+    Reader,
+    certificate_hint,
+)
 
 _started_in_pid: int | None = None
 
@@ -61,6 +67,8 @@ class GrpcioStream:
     `may_use_proxy`, grpcio's proxy variables apply to `address`.
     """
 
+    sees_bytes = False
+
     def __init__(
         self,
         address: Address,
@@ -68,14 +76,20 @@ class GrpcioStream:
         path: str,
         security: Security,
         reader: Reader,
+        metadata: Sequence[tuple[str, str]] = (),
+        *,
         may_use_proxy: bool,
     ) -> None:
         self.headers: dict[str, str] = {}
         self.is_writable = False
         self._address, self._server_name, self._path = address, server_name, path
         self._security, self._reader, self._may_use_proxy = security, reader, may_use_proxy
+        self._metadata = (*security.metadata(), *metadata)
         self._unsent = asyncio.Queue[bytes]()
         self._tasks: list[asyncio.Task[None]] = []
+
+    def has_moved(self) -> bool:
+        return False
 
     def start(self) -> None:
         self._tasks.append(asyncio.create_task(self._run()))
@@ -92,10 +106,8 @@ class GrpcioStream:
     async def _run(self) -> None:
         code, details = StatusCode.UNAVAILABLE, "the connection was closed"
         try:
-            async with self._open_channel() as channel:
-                await self._read(
-                    channel.stream_stream(self._path)(metadata=self._security.metadata())
-                )
+            async with await self._open_channel() as channel:
+                await self._read(channel)
             code = StatusCode.OK
         except grpc.aio.AioRpcError as error:
             code, details = error.code(), self._explain(error)
@@ -107,7 +119,7 @@ class GrpcioStream:
             self.is_writable = False
             self._reader.call_ended(code, details)
 
-    def _open_channel(self) -> grpc.aio.Channel:
+    async def _open_channel(self) -> grpc.aio.Channel:
         name = self._server_name.removesuffix(".")  # Certificates leave out DNS's root.
         options = [
             *BULK_TRANSFER,
@@ -123,15 +135,26 @@ class GrpcioStream:
         target = f"dns:///{self._address}"
         if (tls := self._security.tls) is None:
             return grpc.aio.insecure_channel(target, options)
-        return grpc.aio.secure_channel(target, _credentials(tls), options)
+        credentials = grpc.ssl_channel_credentials(*(await tls_files.for_caller(tls)).pems)
+        return grpc.aio.secure_channel(target, credentials, options)
 
-    async def _read(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
+    async def _read(self, channel: grpc.aio.Channel) -> None:
+        call: grpc.aio.StreamStreamCall[bytes, bytes]
+        call = channel.stream_stream(self._path)(metadata=self._metadata)
         self.headers = {name: str(value) for name, value in await call.initial_metadata()}
         # No sooner, since a write that fails replaces the status that says why we were refused.
         self._tasks.append(asyncio.create_task(self._write(call)))
+        self._tasks.append(asyncio.create_task(self._watch(channel)))
+        message: bytes
         async for message in call:
             # A copy, since callers get arrays that are views of it, and may write to them.
             self._reader.message_received(memoryview(bytearray(message)))
+
+    async def _watch(self, channel: grpc.aio.Channel) -> None:
+        """A channel stops being ready at a GOAWAY, which grpcio shows in no other way."""
+        with suppress(grpc.aio.UsageError):  # The channel has been closed.
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+            self._reader.going_away()
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reading task learns why.
@@ -142,6 +165,8 @@ class GrpcioStream:
 
     def _explain(self, error: grpc.aio.AioRpcError) -> str:
         details = error.details() or error.code().name
+        if status := re.search(r"http2 header with status: (\d+)", details):
+            return f"{HTTP_ANSWER} {status[1]}"
         if self.headers or error.code() != StatusCode.UNAVAILABLE:
             return details
         details = details.rpartition("last error: ")[2]
@@ -149,17 +174,11 @@ class GrpcioStream:
             return f"{details} (an HTTP proxy is set, by grpc_proxy, https_proxy or http_proxy)"
         if "Connection refused" in details:
             return "nothing is listening there"
+        tls = self._security.tls
+        has_hung_up = re.search(r"Socket closed|reset by peer|Broken pipe", details)
+        if tls is not None and has_hung_up and "handshak" not in details.lower():
+            return certificate_hint(tls)
         return f"{details.rpartition(f'{self._address}: ')[2]} {WRONG_PORT_HINT}"
-
-
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
-    """Reads the files anew, so that each connection has the current certificates."""
-    # Left to itself, grpcio would trust the CAs that it ships with, and not the system's.
-    paths = tls.ca or ssl.get_default_verify_paths().cafile, tls.key, tls.cert
-    try:
-        return grpc.ssl_channel_credentials(*(Path(p).read_bytes() if p else None for p in paths))
-    except OSError as error:  # A file may be missing while it is being replaced.
-        raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _first_set(*variables: str) -> str:

@@ -7,7 +7,7 @@ as much. Here a message is read on the event loop, and straight into its final b
 import asyncio
 import struct
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import hpack
 
@@ -45,6 +45,7 @@ class Receiver(Protocol):
 
     def filled(self, count: int) -> None: ...
     def became_writable(self) -> None: ...
+    def going_away(self) -> None: ...
     def ended(self, why: str) -> None: ...
 
 
@@ -60,7 +61,11 @@ class Http2Stream(asyncio.BufferedProtocol):
         """Whether all that was written has gone to the socket, or nearly."""
         self._request_headers, self._receiver = headers, receiver
         self._transport: asyncio.Transport | None = None
-        self._has_ended = self._is_paused = self._has_settings = self._reads_in_place = False
+        self._has_ended = self._is_paused = self._reads_in_place = False
+        self.has_settings = False
+        """Whether the server has begun to speak HTTP/2."""
+        self.has_hung_up = False
+        """Whether the connection was made, and then ended by the server or the network."""
 
         self._scratch, self._held = memoryview(bytearray(_SCRATCH_BYTES)), 0
         self._data_left = self._padding_left = self._unacknowledged = 0
@@ -70,6 +75,12 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._unsent = _NOTHING
         self._windows = {_CONNECTION: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}
         self._initial_window, self._frame_bytes = _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES
+
+    @property
+    def socket(self) -> Any:
+        """None unless it is connected."""
+        is_open = self._transport is not None and not self._transport.is_closing()
+        return self._transport.get_extra_info("socket") if self._transport and is_open else None
 
     def write(self, data: bytes) -> None:
         """Only while it `is_writable`."""
@@ -111,9 +122,11 @@ class Http2Stream(asyncio.BufferedProtocol):
 
     def eof_received(self) -> None:
         # Before `connection_lost`, the transport would wait to send all that it holds.
+        self.has_hung_up = self._transport is not None
         self.end("the connection was closed")
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.has_hung_up = self._transport is not None
         self._transport = None  # To abort it now would make asyncio close it twice.
         self.end(str(error or "") or "the connection was closed")
 
@@ -163,7 +176,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         """Act on a whole frame, or on the head of a DATA frame. Returns the bytes used, if any."""
         word, flags, stream = _HEAD.unpack_from(unread)
         size, kind, stream = word >> 8, word & 255, stream & _31_BITS
-        if not self._has_settings and kind != _SETTINGS:
+        if not self.has_settings and kind != _SETTINGS:
             self.end("it does not speak HTTP/2")
         elif kind == _DATA:
             return self._begin_data(size, flags, stream, unread)
@@ -212,9 +225,11 @@ class Http2Stream(asyncio.BufferedProtocol):
             # A graceful one lets the stream run to its end.
             if code or last_stream & _31_BITS < _STREAM:
                 self.end(f"it is going away, with HTTP/2 error {code}: {bytes(body[8:208])!r}")
+            else:
+                self._receiver.going_away()
 
     def _apply_settings(self, body: memoryview) -> None:
-        self._has_settings = True
+        self.has_settings = True
         for name, value in _SETTING.iter_unpack(body):
             if name == _INITIAL_WINDOW_SIZE:
                 self._windows[_STREAM] += value - self._initial_window
