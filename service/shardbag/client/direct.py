@@ -15,6 +15,7 @@ from shardbag.local.source import ShardRows
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Request
 from shardbag.transport.addresses import Address
+from shardbag.transport.dialler import ROUTERS, SHARDS
 from shardbag.transport.peers import Target
 from shardbag.transport.security import Security
 from shardbag.transport.streams.interface import Transport
@@ -37,6 +38,8 @@ class Direct:
         self._routers = routers
         self._server_name = security.tls.server_name if security.tls else None
         self._cluster = Cluster(security, transport)
+        # A shard's advertised name has one address, and a router tells us of new shards.
+        self._cluster.peers.policy = SHARDS._replace(resolve_seconds=ROUTERS.resolve_seconds)
         self._fanout = Fanout(self._cluster, Limits())
         self._catalog = self._cluster.catalog
         self._catalog.follow_router(False, "")

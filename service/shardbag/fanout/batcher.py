@@ -12,7 +12,7 @@ from shardbag.base.errors import DeadlineExceeded, Error, NotFound, Overloaded, 
 from shardbag.request.combine import separate
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Request, Signature
-from shardbag.transport.connection import ConnectionLost
+from shardbag.transport.connection import ConnectionLost, Misrouted
 
 # The work budget of a batch. Past it, a message's fixed cost no longer matters.
 MAX_BAGS = 16_384
@@ -224,7 +224,7 @@ def _can_join(request: Request) -> bool:
 def may_concern_only_some(error: BaseException) -> bool:
     """Whether some members of a batch that failed in this way might succeed without the others."""
     concerns_all = ConnectionLost | DeadlineExceeded | NotFound | Overloaded | Unauthenticated
-    return isinstance(error, Exception) and not isinstance(error, concerns_all)
+    return isinstance(error, Exception) and not isinstance(error, concerns_all | Misrouted)
 
 
 def _copy(error: Exception) -> Exception:
