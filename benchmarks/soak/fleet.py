@@ -4,12 +4,15 @@ import asyncio
 import json
 import random
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import urllib.request
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -20,12 +23,27 @@ _WAIT_SECONDS = 120
 _ports = iter(random.sample(range(10_000, 32_000), 1000))
 
 
+Https = Callable[[], ssl.SSLContext]
+"""Gives the context for each request to a server that has TLS."""
+
+
+@dataclass(frozen=True)
+class _TlsServer(Server):
+    https: Https
+
+    def get(self, path: str) -> str:
+        secure = urllib.request.HTTPSHandler(context=self.https())
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
+        with opener.open(f"https://{HOST}:{self.http_port}{path}", timeout=5) as reply:
+            return str(reply.read().decode())
+
+
 class Member:
     """A process that keeps its ports when it is started again."""
 
-    def __init__(self, name: str, *arguments: object) -> None:
-        self.name, self.role = name, str(arguments[0])
-        self._ports = _free_port(), _free_port()
+    def __init__(self, name: str, *arguments: object, https: Https | None = None) -> None:
+        self.name, self.role, self._https = name, str(arguments[0]), https
+        self._ports = free_port(), free_port()
         self._command = [sys.executable, "-m", "shardbag", *map(str, arguments)]
         self._command += [f"--port={self._ports[0]}", f"--http-port={self._ports[1]}"]
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
@@ -33,7 +51,8 @@ class Member:
 
     def start(self) -> None:
         self.process = subprocess.Popen(self._command, cwd=ROOT, stdout=self._log, stderr=self._log)
-        self.server = Server(self.process, *self._ports, Path(self._log.name))
+        parts = self.process, *self._ports, Path(self._log.name)
+        self.server = Server(*parts) if self._https is None else _TlsServer(*parts, self._https)
 
     def is_ready(self) -> bool:
         if self.process.poll() is not None:
@@ -63,10 +82,16 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, model: Path) -> None:
-        shard = "shard", model, "--shards=2", "--device=cpu"
+    """`flags` go to every process."""
+
+    def __init__(self, model: Path, flags: Sequence[str] = (), https: Https | None = None) -> None:
+        self._flags, self._https = flags, https
+        shard = "shard", model, "--shards=2", "--device=cpu", *flags
         self.replicas = [
-            [Member(f"shard {slot}{letter}", *shard, f"--index={slot}") for letter in "ab"]
+            [
+                Member(f"shard {slot}{letter}", *shard, f"--index={slot}", https=https)
+                for letter in "ab"
+            ]
             for slot in range(2)
         ]
         self.shards = [member for pair in self.replicas for member in pair]
@@ -75,7 +100,7 @@ class Fleet:
 
     def router(self, name: str, *flags: str) -> Member:
         shards = ",".join(shard.server.address for shard in self.shards)
-        return Member(name, "router", f"--shard={shards}", *flags)
+        return Member(name, "router", f"--shard={shards}", *self._flags, *flags, https=self._https)
 
     async def wait_whole(self, *more_routers: Member) -> None:
         def is_whole() -> bool:
@@ -106,7 +131,7 @@ async def wait_until(condition: Callable[[], bool], what: str) -> None:
         await asyncio.sleep(0.05)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     for port in _ports:
         with socket.socket() as probe, suppress(OSError):
             probe.bind((HOST, port))

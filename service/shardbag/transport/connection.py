@@ -306,6 +306,8 @@ class Connection:
             raise ValueError("a reply points outside its payload")
         if not reply.code and size != reply.total_size:
             whole, filled = self._unfinished.get(call_id) or (allocate(reply.total_size), 0)
+            if len(whole) != reply.total_size or filled + size > len(whole):
+                raise ValueError("the parts of a reply do not add up to its size")
             whole[filled : filled + size] = data
             if filled + size < len(whole):
                 self._unfinished[call_id] = whole, filled + size

@@ -167,6 +167,8 @@ class GrpcioStream:
         details = error.details() or error.code().name
         if status := re.search(r"http2 header with status: (\d+)", details):
             return f"{HTTP_ANSWER} {status[1]}"
+        if not self.headers and "Data frame with END_STREAM" in details:
+            return "it answered with an HTTP error page, whose status grpcio does not report"
         if self.headers or error.code() != StatusCode.UNAVAILABLE:
             return details
         details = details.rpartition("last error: ")[2]

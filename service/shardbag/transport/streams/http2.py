@@ -30,6 +30,8 @@ WINDOW_BYTES = 2**30
 _SCRATCH_BYTES = 2**16
 # A space this small, such as a message's prefix, is not worth a read of its own.
 _TINY_BYTES = 1024
+# Pings and settings that are answered while the socket is full. Their answers wait in memory.
+_MOST_UNSENT_ACKS = 1000
 _NOTHING = memoryview(b"")
 
 
@@ -72,7 +74,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._header_block, self._is_last_block = b"", False
         self._decoder = hpack.Decoder()
 
-        self._unsent = _NOTHING
+        self._unsent, self._unsent_acks = _NOTHING, 0
         self._windows = {_CONNECTION: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}
         self._initial_window, self._frame_bytes = _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES
 
@@ -134,7 +136,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._is_paused, self.is_writable = True, False
 
     def resume_writing(self) -> None:
-        self._is_paused = False
+        self._is_paused, self._unsent_acks = False, 0
         self._resume()
 
     def get_buffer(self, _size_hint: int) -> memoryview:
@@ -151,7 +153,7 @@ class Http2Stream(asyncio.BufferedProtocol):
             elif not self._has_ended:
                 self._data_left -= count
                 self._receiver.filled(count)
-        except (ValueError, struct.error, hpack.HPACKError) as error:
+        except (ValueError, struct.error) as error:
             self.end(f"it sent a malformed frame: {error}")
 
     def _read_frames(self, unread: memoryview) -> None:
@@ -213,7 +215,9 @@ class Http2Stream(asyncio.BufferedProtocol):
             if self._unsent:
                 self._resume()
         elif kind == _PING and not flags & _ACK:
-            self._send(_PING, _ACK, _CONNECTION, bytes(body))
+            if len(body) != 8:
+                raise ValueError(f"a PING has {len(body)} bytes")
+            self._acknowledge(_PING, bytes(body))
         elif kind == _SETTINGS and not flags & _ACK:
             self._apply_settings(body)
         elif kind in (_HEADERS, _CONTINUATION):
@@ -238,8 +242,15 @@ class Http2Stream(asyncio.BufferedProtocol):
                 if not _DEFAULT_FRAME_BYTES <= value <= _LARGEST_FRAME_BYTES:
                     raise ValueError(f"its largest frame is to have {value} bytes")
                 self._frame_bytes = value
-        self._send(_SETTINGS, _ACK, _CONNECTION, b"")
+        self._acknowledge(_SETTINGS, b"")
         self._resume()
+
+    def _acknowledge(self, kind: int, body: bytes) -> None:
+        self._unsent_acks += self._is_paused
+        if self._unsent_acks > _MOST_UNSENT_ACKS:
+            self.end("it keeps sending pings or settings, and reads nothing")
+        else:
+            self._send(kind, _ACK, _CONNECTION, body)
 
     def _read_headers(self, kind: int, flags: int, body: memoryview) -> None:
         if kind == _HEADERS:
@@ -253,12 +264,17 @@ class Http2Stream(asyncio.BufferedProtocol):
             raise ValueError(f"its headers pass {_SCRATCH_BYTES} bytes")
         if flags & _END_HEADERS:
             block, self._header_block = self._header_block, b""
-            headers = self._decoder.decode(block)
+            try:
+                headers = self._decoder.decode(block)
+            except hpack.HPACKError as error:  # Its text may hold the whole block.
+                raise ValueError(f"its headers cannot be decoded: {type(error).__name__}") from None
             self._receiver.headers_received({str(each[0]): str(each[1]) for each in headers})
             if self._is_last_block:
                 self.end("the stream ended with no status")
 
     def _resume(self) -> None:
+        if self._is_paused:  # Or each small window update would put one more frame in memory.
+            return
         self._send_data()
         if self.is_writable:
             self._receiver.became_writable()

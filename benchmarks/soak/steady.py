@@ -1,0 +1,52 @@
+"""Checked lookups that go on in the background of a part."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from time import monotonic
+from typing import Self
+
+from benchmarks.soak.traffic import Reference
+from shardbag import AsyncClient, Error
+
+_CALLERS_PER_CLIENT, _PAUSE_SECONDS = 8, 0.005
+
+
+class SteadyLookups:
+    """Closed loops on each client. At the end it closes them, and adds failures to `broken`."""
+
+    def __init__(
+        self, reference: Reference, clients: Sequence[AsyncClient], broken: list[str], during: str
+    ) -> None:
+        self._reference, self._clients = reference, clients
+        self._broken, self._during = broken, during
+        self._cases = itertools.cycle([reference.case(1 + n % 4, 3) for n in range(101)])
+        self.answered, self.longest_seconds, self._is_done = 0, 0.0, False
+        self.errors: Counter[str] = Counter()
+
+    async def look_up(self, client: AsyncClient) -> None:
+        started = monotonic()
+        try:
+            await self._reference.look_up(client, next(self._cases))
+            self.answered += 1
+        except Error as error:
+            self.errors[f"{type(error).__name__}: {error}"] += 1
+        self.longest_seconds = max(self.longest_seconds, monotonic() - started)
+
+    async def _loop(self, client: AsyncClient) -> None:
+        while not self._is_done:
+            await self.look_up(client)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def __aenter__(self) -> Self:
+        self._loops = asyncio.gather(*map(self._loop, [*self._clients] * _CALLERS_PER_CLIENT))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._is_done = True
+        await self._loops
+        for client in self._clients:
+            await client.close()
+        for why, count in self.errors.most_common(3):
+            self._broken.append(f"{count} requests failed {self._during} with {why}")
