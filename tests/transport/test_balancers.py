@@ -49,6 +49,26 @@ def test_calls_leave_a_frozen_router_though_the_balancer_picks_it_again(transpor
     uvloop.run(main())
 
 
+def test_a_router_that_was_only_busy_keeps_its_connection(transport):
+    async def main():
+        async with (
+            named(b"a") as server,
+            Relay(server.port) as busy,
+            routers(transport, busy.port) as (peers, call),
+        ):
+            await call()
+            before, dials = peers.usable(), busy.accepted
+            busy.is_flowing.clear()
+            calling = asyncio.create_task(call())
+            await until(lambda: busy.accepted > dials)
+            busy.is_flowing.set()
+            await calling
+            await until(lambda: busy.open == 1)
+            assert peers.usable() == before
+
+    uvloop.run(main())
+
+
 def test_a_new_client_gets_past_a_frozen_router(transport):
     async def main():
         async with named(b"a") as server, Relay(server.port) as frozen:

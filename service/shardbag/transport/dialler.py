@@ -80,9 +80,13 @@ class Dialler:
         while self.current is not None or self._owner.is_wanted():
             longest = self._policy.unreachable_seconds
             if self._owner.is_wanted():
+                was_needed = self._needs_successor()
                 connection = await self._dial()
                 self._is_hurried = False
-                if connection.ended is None:
+                if was_needed and not self._needs_successor():  # The server was only busy.
+                    self._is_slow = False
+                    connection.retire()
+                elif connection.ended is None:
                     self._adopt(connection)
                 else:
                     self._note_failure(connection.ended, connection.was_refused)
@@ -97,8 +101,8 @@ class Dialler:
 
     async def _dial(self) -> Connection:
         """The first connection to be greeted, or else one that has ended."""
-        started = time.monotonic()
-        dials = [first := self._owner.connect(self._connection_changed, self._is_slow)]
+        first = self._owner.connect(self._connection_changed, self._is_slow)
+        dials = {first: time.monotonic()}
 
         def outcome() -> Connection | None:
             greeted = (each for each in dials if each.is_greeted and each.ended is None)
@@ -109,14 +113,13 @@ class Dialler:
             if await self._wait(outcome, patience):
                 break
             if len(dials) > 1:  # A server that is only busy gets no more than two at once.
-                dials.pop().retire()
-            started = time.monotonic()
-            dials.append(self._owner.connect(self._connection_changed, self._is_slow))
+                dials.popitem()[0].retire()
+            dials[self._owner.connect(self._connection_changed, self._is_slow)] = time.monotonic()
         await self._wait(outcome)
         winner = outcome() or first
-        if winner is dials[-1] and winner.ended is None:
+        if winner.ended is None:
             # A server that was frozen for a while says nothing about the link.
-            self._hello_seconds = min(time.monotonic() - started, 2 * self._hello_seconds)
+            self._hello_seconds = min(time.monotonic() - dials[winner], 2 * self._hello_seconds)
         for each in dials:
             if each is not winner:
                 each.retire()

@@ -76,7 +76,7 @@ def test_freezing_each_process_in_turn_fails_nothing(cluster, load):
 def test_a_rolling_restart_that_waits_only_for_readyz_fails_nothing(cluster, load):
     for process in [*cluster.shards, *cluster.routers]:
         assert process.stop() == 0
-        time.sleep(0.3)  # Until its callers dial at their slowest.
+        time.sleep(0.6)  # With its start, until its callers dial at their slowest.
         process.start().wait_ready()
     for process in [*cluster.shards, *cluster.routers]:
         assert "Traceback" not in process.log()
