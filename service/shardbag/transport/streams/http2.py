@@ -7,7 +7,7 @@ as much. Here a message is read on the event loop, and straight into its final b
 import asyncio
 import struct
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import hpack
 
@@ -30,6 +30,8 @@ WINDOW_BYTES = 2**30
 _SCRATCH_BYTES = 2**16
 # A space this small, such as a message's prefix, is not worth a read of its own.
 _TINY_BYTES = 1024
+# Pings and settings that are answered while the socket is full. Their answers wait in memory.
+_MOST_UNSENT_ACKS = 1000
 _NOTHING = memoryview(b"")
 
 
@@ -45,6 +47,7 @@ class Receiver(Protocol):
 
     def filled(self, count: int) -> None: ...
     def became_writable(self) -> None: ...
+    def going_away(self) -> None: ...
     def ended(self, why: str) -> None: ...
 
 
@@ -60,16 +63,26 @@ class Http2Stream(asyncio.BufferedProtocol):
         """Whether all that was written has gone to the socket, or nearly."""
         self._request_headers, self._receiver = headers, receiver
         self._transport: asyncio.Transport | None = None
-        self._has_ended = self._is_paused = self._has_settings = self._reads_in_place = False
+        self._has_ended = self._is_paused = self._reads_in_place = False
+        self.has_settings = False
+        """Whether the server has begun to speak HTTP/2."""
+        self.has_hung_up = False
+        """Whether the connection was made, and then ended by the server or the network."""
 
         self._scratch, self._held = memoryview(bytearray(_SCRATCH_BYTES)), 0
         self._data_left = self._padding_left = self._unacknowledged = 0
         self._header_block, self._is_last_block = b"", False
         self._decoder = hpack.Decoder()
 
-        self._unsent = _NOTHING
+        self._unsent, self._unsent_acks = _NOTHING, 0
         self._windows = {_CONNECTION: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}
         self._initial_window, self._frame_bytes = _DEFAULT_WINDOW, _DEFAULT_FRAME_BYTES
+
+    @property
+    def socket(self) -> Any:
+        """None unless it is connected."""
+        is_open = self._transport is not None and not self._transport.is_closing()
+        return self._transport.get_extra_info("socket") if self._transport and is_open else None
 
     def write(self, data: bytes) -> None:
         """Only while it `is_writable`."""
@@ -111,9 +124,11 @@ class Http2Stream(asyncio.BufferedProtocol):
 
     def eof_received(self) -> None:
         # Before `connection_lost`, the transport would wait to send all that it holds.
+        self.has_hung_up = self._transport is not None
         self.end("the connection was closed")
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.has_hung_up = self._transport is not None
         self._transport = None  # To abort it now would make asyncio close it twice.
         self.end(str(error or "") or "the connection was closed")
 
@@ -121,7 +136,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         self._is_paused, self.is_writable = True, False
 
     def resume_writing(self) -> None:
-        self._is_paused = False
+        self._is_paused, self._unsent_acks = False, 0
         self._resume()
 
     def get_buffer(self, _size_hint: int) -> memoryview:
@@ -138,7 +153,7 @@ class Http2Stream(asyncio.BufferedProtocol):
             elif not self._has_ended:
                 self._data_left -= count
                 self._receiver.filled(count)
-        except (ValueError, struct.error, hpack.HPACKError) as error:
+        except (ValueError, struct.error) as error:
             self.end(f"it sent a malformed frame: {error}")
 
     def _read_frames(self, unread: memoryview) -> None:
@@ -163,7 +178,7 @@ class Http2Stream(asyncio.BufferedProtocol):
         """Act on a whole frame, or on the head of a DATA frame. Returns the bytes used, if any."""
         word, flags, stream = _HEAD.unpack_from(unread)
         size, kind, stream = word >> 8, word & 255, stream & _31_BITS
-        if not self._has_settings and kind != _SETTINGS:
+        if not self.has_settings and kind != _SETTINGS:
             self.end("it does not speak HTTP/2")
         elif kind == _DATA:
             return self._begin_data(size, flags, stream, unread)
@@ -200,7 +215,9 @@ class Http2Stream(asyncio.BufferedProtocol):
             if self._unsent:
                 self._resume()
         elif kind == _PING and not flags & _ACK:
-            self._send(_PING, _ACK, _CONNECTION, bytes(body))
+            if len(body) != 8:
+                raise ValueError(f"a PING has {len(body)} bytes")
+            self._acknowledge(_PING, bytes(body))
         elif kind == _SETTINGS and not flags & _ACK:
             self._apply_settings(body)
         elif kind in (_HEADERS, _CONTINUATION):
@@ -212,9 +229,11 @@ class Http2Stream(asyncio.BufferedProtocol):
             # A graceful one lets the stream run to its end.
             if code or last_stream & _31_BITS < _STREAM:
                 self.end(f"it is going away, with HTTP/2 error {code}: {bytes(body[8:208])!r}")
+            else:
+                self._receiver.going_away()
 
     def _apply_settings(self, body: memoryview) -> None:
-        self._has_settings = True
+        self.has_settings = True
         for name, value in _SETTING.iter_unpack(body):
             if name == _INITIAL_WINDOW_SIZE:
                 self._windows[_STREAM] += value - self._initial_window
@@ -223,8 +242,15 @@ class Http2Stream(asyncio.BufferedProtocol):
                 if not _DEFAULT_FRAME_BYTES <= value <= _LARGEST_FRAME_BYTES:
                     raise ValueError(f"its largest frame is to have {value} bytes")
                 self._frame_bytes = value
-        self._send(_SETTINGS, _ACK, _CONNECTION, b"")
+        self._acknowledge(_SETTINGS, b"")
         self._resume()
+
+    def _acknowledge(self, kind: int, body: bytes) -> None:
+        self._unsent_acks += self._is_paused
+        if self._unsent_acks > _MOST_UNSENT_ACKS:
+            self.end("it keeps sending pings or settings, and reads nothing")
+        else:
+            self._send(kind, _ACK, _CONNECTION, body)
 
     def _read_headers(self, kind: int, flags: int, body: memoryview) -> None:
         if kind == _HEADERS:
@@ -238,12 +264,17 @@ class Http2Stream(asyncio.BufferedProtocol):
             raise ValueError(f"its headers pass {_SCRATCH_BYTES} bytes")
         if flags & _END_HEADERS:
             block, self._header_block = self._header_block, b""
-            headers = self._decoder.decode(block)
+            try:
+                headers = self._decoder.decode(block)
+            except hpack.HPACKError as error:  # Its text may hold the whole block.
+                raise ValueError(f"its headers cannot be decoded: {type(error).__name__}") from None
             self._receiver.headers_received({str(each[0]): str(each[1]) for each in headers})
             if self._is_last_block:
                 self.end("the stream ended with no status")
 
     def _resume(self) -> None:
+        if self._is_paused:  # Or each small window update would put one more frame in memory.
+            return
         self._send_data()
         if self.is_writable:
             self._receiver.became_writable()
