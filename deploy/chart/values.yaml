@@ -1,16 +1,20 @@
 # Set both images and one source of the model. docs/operations/kubernetes.md explains the rest.
 
 model:
-  # Either a model directory in object storage, as s3://bucket/prefix ...
+  # Either a model directory in object storage, as s3://, gs:// or az://bucket/prefix ...
   url: ""
-  # ... with a Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID ...
+  # ... with a Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID.
   credentialsSecret: ""
-  # ... and an emptyDir for each shard's own rows. Set sizeLimit or medium here.
-  cache: {}
   # Or any volume that every shard can mount, such as {persistentVolumeClaim: {claimName: models}},
   volume: {}
   # and the model directory's path within it.
   path: ""
+  # An emptyDir for each shard's own rows. It also takes an emptyDir's sizeLimit and medium.
+  cache:
+    # The ephemeral storage that each shard requests for it, such as 200Gi. Allow for two versions.
+    size: ""
+    # With `url` there is always a cache. With true, shards also copy their rows from a volume.
+    forVolume: false
   # With true, `url` or `path` is a root: each of its subfolders is served as a model of that name.
   root: false
   # The root's model for lookups that name none. Without it, every lookup must name one.
@@ -81,6 +85,11 @@ logFormat: json
 drain:
   delaySeconds: 35
   seconds: 20
+# For the ports of every Service. By default, grpc is kubernetes.io/h2c, or tls under TLS, and http
+# is unset, or https under TLS.
+appProtocol:
+  grpc: ""
+  http: ""
 
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, which routers and shards share.
@@ -113,6 +122,10 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Where you publish docs/operations/runbook.md. Each alert then has a runbook_url into that page.
+  runbookUrl: ""
+  # Warn when a served certificate has less than this left. Keep it under the time left at renewal.
+  certificateHours: 168
 dashboards:
   enabled: false
   labels:

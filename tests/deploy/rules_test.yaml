@@ -181,3 +181,24 @@ tests:
             exp_annotations:
               summary: stuck cannot load version 1200008.
               runbook: docs/operations/runbook.md#shardbagversionnotloaded
+
+  - name: certificates that near their end, have expired, were renewed, and have long to go
+    interval: 1m
+    input_series:
+      - {series: 'shardbag_certificate_expiry_timestamp_seconds{job="shardbag", instance="near"}', values: 260400x30}
+      - {series: 'shardbag_certificate_expiry_timestamp_seconds{job="shardbag", instance="over"}', values: 60x30}
+      - {series: 'shardbag_certificate_expiry_timestamp_seconds{job="shardbag", instance="renewed"}', values: 260400x15 7776000x14}
+      - {series: 'shardbag_certificate_expiry_timestamp_seconds{job="shardbag", instance="fine"}', values: 691200x30}
+    alert_rule_test:
+      - {alertname: ShardbagCertificateExpiring, eval_time: 9m}
+      - alertname: ShardbagCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: shardbag, instance: near, severity: warning}
+            exp_annotations:
+              summary: The certificate that near serves expires in 3d 0h 0m 0s.
+              runbook: docs/operations/runbook.md#shardbagcertificateexpiring
+          - exp_labels: {job: shardbag, instance: over, severity: warning}
+            exp_annotations:
+              summary: The certificate that over serves has expired.
+              runbook: docs/operations/runbook.md#shardbagcertificateexpiring

@@ -33,6 +33,11 @@ def test_it_passes_lint(hardware):
         ({"model": {"root": True, "default": ".ctr"}}, "name of a subfolder"),
         ({"shards": {"extraArgs": ["--root=/models"]}}, "set model.root: true"),
         ({"model": {"root": True}, "shards": {"extraArgs": ["--plan", "p"]}}, "one model's"),
+        ({"model": {"volume": None, "url": "ftp://models/ctr"}}, "model.url"),
+        ({"model": {"cache": {"size": "9Gi"}}}, "set model.cache.forVolume"),
+        ({"model": {"cache": {"size": "9 GiB", "forVolume": True}}}, "model.cache.size"),
+        ({"model": {"cache": {"size": "9Gi", "forVolume": True, "medium": "Memory"}}}, "in memory"),
+        ({"prometheusRule": {"runbookUrl": "wiki/runbook"}}, "prometheusRule.runbookUrl"),
     ],
 )
 def test_it_refuses_bad_values(values, message):
@@ -85,6 +90,77 @@ def test_a_pod_may_finish_draining_before_it_is_killed():
     assert pod["terminationGracePeriodSeconds"] == 130
 
 
+def shard_pod(*values):
+    pod = of_kind(render(*values), "StatefulSet")["ctr-a-0"]["spec"]["template"]["spec"]
+    return pod["containers"][0], {volume.pop("name"): volume for volume in pod["volumes"]}
+
+
+@pytest.mark.parametrize("url", ["s3://models/ctr", "gs://models/ctr", "az://models/ctr"])
+def test_a_bucket_gets_a_cache_of_the_requested_size(url):
+    cache = {"size": "200Gi", "sizeLimit": "300Gi"}
+    shard, volumes = shard_pod({"model": {"url": url, "cache": cache}})
+    assert shard["args"][:3] == ["shard", url, "--cache-dir=/cache"]
+    requests = {"cpu": "1", "memory": "2Gi", "ephemeral-storage": "200Gi"}
+    assert shard["resources"] == {"requests": requests}
+    assert volumes == {"tmp": {"emptyDir": {}}, "cache": {"emptyDir": {"sizeLimit": "300Gi"}}}
+
+
+def test_a_stated_request_for_storage_wins_over_the_caches_size():
+    groups = [{"name": "a", "count": 1, "resources": {"requests": {"ephemeral-storage": "1Ti"}}}]
+    model = {"url": "s3://models/ctr", "cache": {"size": "200Gi"}}
+    shard, _ = shard_pod({"model": model, "shards": {"groups": groups}})
+    assert shard["resources"] == {"requests": {"ephemeral-storage": "1Ti"}}
+
+
+def test_a_cache_without_a_size_requests_nothing():
+    cache = {"sizeLimit": "9Gi", "medium": "Memory"}
+    shard, volumes = shard_pod({"model": {"url": "s3://models/ctr", "cache": cache}})
+    assert volumes["cache"] == {"emptyDir": cache}
+    assert "ephemeral-storage" not in shard["resources"]["requests"]
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_volume_gets_a_cache_only_if_asked(has_cache):
+    shard, volumes = shard_pod(CLAIM, {"model": {"cache": {"forVolume": True}}} if has_cache else {})
+    mounts = {mount["name"] for mount in shard["volumeMounts"]}
+    assert mounts == set(volumes) == {"tmp", "models"} | ({"cache"} if has_cache else set())
+    assert ("--cache-dir=/cache" in shard["args"]) == has_cache
+
+
+def test_an_upgrade_that_reuses_a_releases_values_lacks_the_newer_ones():
+    rule = {"enabled": True, "runbookUrl": None, "certificateHours": None}
+    lacking = {"appProtocol": None, "model": {"cache": None}, "prometheusRule": rule}
+    assert render(CLAIM, lacking) == render(CLAIM, {"prometheusRule": {"enabled": True}})
+
+
+@pytest.mark.parametrize(
+    ("values", "protocols"),
+    [
+        ({}, ["kubernetes.io/h2c", None]),
+        ({"tls": {"secretName": "keys"}}, ["tls", "https"]),
+        ({"tls": {"secretName": "keys"}, "appProtocol": {"grpc": "HTTP2"}}, ["HTTP2", "https"]),
+        ({"appProtocol": {"grpc": "tcp", "http": "http"}}, ["tcp", "http"]),
+    ],
+)
+def test_every_service_states_its_protocols(values, protocols):
+    services = of_kind(render(CLAIM, values), "Service").values()
+    stated = [[port.get("appProtocol") for port in each["spec"]["ports"]] for each in services]
+    assert stated == [protocols] * 3
+
+
+def test_a_renewed_certificate_reaches_running_pods():
+    """The kubelet renews a mounted Secret, but not a subPath of it."""
+    documents = render(CLAIM, {"tls": {"secretName": "keys"}})
+    workloads = of_kind(documents, "StatefulSet") | of_kind(documents, "Deployment")
+    assert len(workloads) == 3
+    for pod in (each["spec"]["template"]["spec"] for each in workloads.values()):
+        [container] = pod["containers"]
+        assert {"name": "tls", "secret": {"secretName": "keys"}} in pod["volumes"]
+        mounts = [mount for mount in container["volumeMounts"] if mount["name"] == "tls"]
+        assert mounts == [{"name": "tls", "mountPath": "/secrets/tls", "readOnly": True}]
+        assert "--tls-cert=/secrets/tls/tls.crt" in container["args"]
+
+
 def admitted(**policy):
     documents = render(CLAIM, {"networkPolicy": {"enabled": True} | policy})
     return {
@@ -121,6 +197,25 @@ def test_rules_see_only_their_own_release():
 
 def test_one_replica_by_choice_raises_no_alert():
     assert rules(2).keys() - rules(1).keys() == {"ShardbagOneReplica"}
+
+
+def alerts(**values):
+    documents = render(CLAIM, {"prometheusRule": {"enabled": True} | values})
+    groups = of_kind(documents, "PrometheusRule")["ctr"]["spec"]["groups"]
+    return {rule["alert"]: rule for group in groups for rule in group["rules"] if "alert" in rule}
+
+
+def test_alerts_link_to_a_published_runbook():
+    url, plain = "https://docs.example.test/runbook", alerts()
+    assert not any("runbook_url" in rule["annotations"] for rule in plain.values())
+    for rule in plain.values():
+        anchor = rule["annotations"]["runbook"].partition("#")[2]
+        rule["annotations"]["runbook_url"] = f"{url}#{anchor}"
+    assert alerts(runbookUrl=url) == plain
+
+
+def test_short_lived_certificates_can_be_warned_of_later():
+    assert alerts(certificateHours=4)["ShardbagCertificateExpiring"]["expr"].endswith("< 4 * 3600\n")
 
 
 def test_the_charts_dashboards_are_up_to_date():

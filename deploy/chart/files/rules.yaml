@@ -160,6 +160,19 @@ groups:
             {{- with $labels.model }} of model {{ . }}{{ end }}.
           runbook: docs/operations/runbook.md#shardbagversionnotloaded
 
+      # cert-manager renews a 90-day certificate 30 days before its end. The chart can set the hours.
+      - alert: ShardbagCertificateExpiring
+        expr: |
+          min by (namespace, job, instance) (shardbag_certificate_expiry_timestamp_seconds{job="shardbag"})
+          - time() < 168 * 3600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The certificate that {{ $labels.instance }} serves
+            {{ if gt $value 0.0 }}expires in {{ $value | humanizeDuration }}{{ else }}has expired{{ end }}.
+          runbook: docs/operations/runbook.md#shardbagcertificateexpiring
+
   # Leave this group out if you run one replica by choice.
   - name: shardbag-redundancy
     rules:

@@ -70,6 +70,7 @@ livenessProbe:
 {{- define "shardbag.volumeMounts" -}}
 - {name: tmp, mountPath: /tmp}
 {{- if .Values.tls.secretName }}
+{{- /* The whole Secret: the kubelet never renews a file that is mounted by subPath. */}}
 - {name: tls, mountPath: /secrets/tls, readOnly: true}
 {{- end }}
 {{- if .Values.token.secretName }}

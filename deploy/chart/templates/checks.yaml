@@ -7,6 +7,14 @@
 {{- fail "set exactly one of model.url and model.volume" }}
 {{- end }}
 
+{{- $cache := .Values.model.cache | default dict }}
+{{- if and $cache.size (not (or .Values.model.url $cache.forVolume)) }}
+{{- fail "model.cache.size needs a cache: set model.cache.forVolume to keep one for model.volume" }}
+{{- end }}
+{{- if and $cache.size $cache.medium }}
+{{- fail "model.cache.size requests disk, but a cache with a medium is in memory: add its size to shards.resources" }}
+{{- end }}
+
 {{- with .Values.model.default }}
 {{- if not $.Values.model.root }}
 {{- fail "model.default needs model.root: true" }}

@@ -1,6 +1,19 @@
 {{- if .Values.prometheusRule.enabled }}
 {{- $scope := printf "namespace=%q, job=%q" .Release.Namespace .Release.Name }}
-{{- $rules := .Files.Get "files/rules.yaml" | replace `job="shardbag"` $scope | fromYaml -}}
+{{- $rules := .Files.Get "files/rules.yaml" | replace `job="shardbag"` $scope }}
+{{- with .Values.prometheusRule.certificateHours }}
+{{- $rules = replace "< 168 * 3600" (printf "< %d * 3600" (int .)) $rules }}
+{{- end }}
+{{- $rules = fromYaml $rules }}
+{{- with $url := .Values.prometheusRule.runbookUrl }}
+{{- range $rules.groups }}
+{{- range .rules }}
+{{- if .alert }}
+{{- $_ := set .annotations "runbook_url" (printf "%s#%s" $url (lower .alert)) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

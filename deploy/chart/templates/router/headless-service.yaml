@@ -9,6 +9,4 @@ metadata:
 spec:
   clusterIP: None
   selector: {{- include "shardbag.routerSelector" . | nindent 4 }}
-  ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
-    - {name: http, port: 8080, targetPort: http}
+  ports: {{- include "shardbag.servicePorts" . | nindent 4 }}

@@ -9,6 +9,4 @@ metadata:
 spec:
   type: {{ .Values.router.service.type }}
   selector: {{- include "shardbag.routerSelector" . | nindent 4 }}
-  ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
-    - {name: http, port: 8080, targetPort: http}
+  ports: {{- include "shardbag.servicePorts" . | nindent 4 }}

@@ -10,6 +10,4 @@ spec:
   # Routers ask each shard what it holds, so they should find one while it is still loading.
   publishNotReadyAddresses: true
   selector: {{- include "shardbag.shardSelector" . | nindent 4 }}
-  ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
-    - {name: http, port: 8080, targetPort: http}
+  ports: {{- include "shardbag.servicePorts" . | nindent 4 }}

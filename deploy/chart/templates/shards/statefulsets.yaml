@@ -1,10 +1,15 @@
 {{- $shards := .Values.shards }}
 {{- $model := .Values.model }}
 {{- $source := $model.url | default (printf "/models/%s" $model.path) }}
+{{- $cache := $model.cache | default dict }}
+{{- $hasCache := or $model.url $cache.forVolume }}
 {{- range $group := $shards.groups }}
 {{- $resources := deepCopy ($group.resources | default $shards.resources | default dict) }}
 {{- if eq $shards.device "cuda" }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- end }}
+{{- with $cache.size }}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" .)) }}
 {{- end }}
 {{- range $slot := until (int $group.count) }}
 {{- $selector := include "shardbag.slotSelector" (list $ $group $slot) }}
@@ -59,7 +64,7 @@ spec:
             {{- with $model.default }}
             - {{ printf "--default-model=%s" . | include "shardbag.literal" }}
             {{- end }}
-            {{- if $model.url }}
+            {{- if $hasCache }}
             - --cache-dir=/cache
             {{- end }}
             - --index={{ $slot }}
@@ -85,16 +90,18 @@ spec:
           resources: {{- toYaml $resources | nindent 12 }}
           volumeMounts:
             {{- include "shardbag.volumeMounts" $ | nindent 12 }}
-            {{- if $model.url }}
+            {{- if $hasCache }}
             - {name: cache, mountPath: /cache}
-            {{- else }}
+            {{- end }}
+            {{- if not $model.url }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
       volumes:
         {{- include "shardbag.volumes" $ | nindent 8 }}
-        {{- if $model.url }}
-        - {name: cache, emptyDir: {{ $model.cache | default dict | toJson }}}
-        {{- else }}
+        {{- if $hasCache }}
+        - {name: cache, emptyDir: {{ pick $cache "sizeLimit" "medium" | toJson }}}
+        {{- end }}
+        {{- if not $model.url }}
         - {{ merge (dict "name" "models") ($model.volume | default dict) | toJson }}
         {{- end }}
 {{- end }}
