@@ -5,11 +5,16 @@ from collections.abc import Sequence
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import TableConfig
+from shardbag.checkpoints.name_index import NameIndex
 from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, PARTITION, Origin, Tensor
 
 
 def holds_keys(tensor: Tensor) -> bool:
     return len(tensor.shape) == 1 and bool(re.fullmatch(r"u?int\d+|string|object", tensor.dtype))
+
+
+def _holds_rows(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and tensor.dtype in FLOAT_LAYOUTS
 
 
 def column_name(tensor: Tensor) -> str:
@@ -21,8 +26,10 @@ class Columns:
     """The arrays of one source."""
 
     def __init__(self, origin: Origin, tensors: Sequence[Tensor]) -> None:
-        self.origin, self.all = origin, [tensor for tensor in tensors if tensor.origin is origin]
-        self.rows = [t for t in self.all if len(t.shape) == 2 and t.dtype in FLOAT_LAYOUTS]
+        self.origin, self.all = origin, list(tensors)
+        self.names = NameIndex((tensor.name, tensor) for tensor in tensors)
+        self.rows = list(filter(_holds_rows, self.all))
+        self._wide_heights = {rows.shape[0] for rows in self.rows if rows.shape[1] > 1}
         self.keys = list(filter(holds_keys, self.all))
         self._candidates = list(filter(self._may_be_keys, self.all))
 
@@ -55,11 +62,11 @@ class Columns:
 
     def _may_be_keys(self, tensor: Tensor) -> bool:
         """Whether its writer may have meant it as the keys, usable or not."""
-        if tensor not in self.rows:
+        if not _holds_rows(tensor):
             # One object may be a whole vocabulary.
             return tensor.dtype != PARTITION and (bool(tensor.shape) or tensor.dtype == "object")
-        beside = [rows.shape[0] for rows in self.rows if rows.shape[1] > 1]
-        return not self.origin.is_parquet and tensor.shape[1] == 1 and tensor.shape[0] in beside
+        is_beside = tensor.shape[1] == 1 and tensor.shape[0] in self._wide_heights
+        return is_beside and not self.origin.is_parquet
 
     def _unclear(self) -> InvalidModel:
         noun = "columns" if self.origin.is_parquet else "arrays"
@@ -91,8 +98,11 @@ class Columns:
 
 
 def columns_of(tensors: Sequence[Tensor]) -> list[Columns]:
-    origins = dict.fromkeys(tensor.origin for tensor in tensors if tensor.origin)
-    return [Columns(origin, tensors) for origin in origins]
+    by_origin: dict[Origin, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.origin:
+            by_origin.setdefault(tensor.origin, []).append(tensor)
+    return [Columns(origin, own) for origin, own in by_origin.items()]
 
 
 def _describe(tensor: Tensor) -> str:

@@ -10,14 +10,16 @@ import yaml
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.columns import Columns, column_name
 from shardbag.checkpoints.matching import (
+    TensorCatalog,
     array_sources,
     is_quantized,
+    owners,
     possible_tables,
     table_name,
     unusable,
 )
-from shardbag.checkpoints.positions import weights_around
-from shardbag.checkpoints.quantized import recorded_layouts
+from shardbag.checkpoints.positions import PositionWeights
+from shardbag.checkpoints.quantized import Layout, RecordedLayouts
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.checkpoints.zch import map_prefix
 
@@ -25,28 +27,30 @@ _INTRODUCTION = """\
 # A draft config for `shardbag import --config`. No checkpoint records these, so take them from
 # the model's code: each table's pooling, feature_names and is_weighted, and the tables' order.
 """
+# Each table of an archive repeats the choices for its keys, so a long list is cut short.
+_MAX_CHOICES = 40
 
 
 def draft_config(tensors: Sequence[Tensor], notes: Sequence[str] = ()) -> str:
     """Valid YAML throughout, with whatever is not a table in comments. Pooling is left open."""
-    text = _INTRODUCTION + "".join(f"# Note: {note}.\n" for note in notes)
+    text = _INTRODUCTION + "".join(_line(f"Note: {note}.") for note in notes)
     tables = [tensor for tensor in tensors if table_name(tensor)]
     maybe = possible_tables(tensors)
     arrays = array_sources(tensors)
     if maybe and not tables and not arrays:
         text += "# These are guesses: an nn.Embedding looks like a Linear without a bias.\n"
         tables, maybe = maybe, []
-    entries, refusals = [], []
+    entries, refusals, drafter = [], [], _Drafter(TensorCatalog(tensors))
     for name, tensor in zip(_names(tables), tables, strict=True):
         try:
-            entries.append(_entry(name, tensor, tensors))
+            entries.append(drafter.entry(name, tensor))
         except InvalidModel as error:
             refusals.append(f"table {name!r}: {error}")
     for columns in arrays:
         entries += _array_entries(columns)
     if refusals and not entries and all(map(unusable, maybe)):
         raise InvalidModel(refusals[0])
-    text += "".join(f"# LEFT OUT, as it cannot be imported: {why}.\n" for why in refusals)
+    text += "".join(_line(f"LEFT OUT, as it cannot be imported: {why}.") for why in refusals)
     text += "is_weighted: false\n" + ("tables:\n" if entries else "tables: []\n") + "".join(entries)
     listed = {
         tensor.name for tensor in [*tables, *maybe, *(t for c in arrays for t in c.rows + c.keys)]
@@ -63,7 +67,34 @@ def _names(tables: Sequence[Tensor]) -> list[str]:
     return [name if counts[name] == 1 else path for name, path in zip(names, paths, strict=True)]
 
 
-def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor], keys: str | None = None) -> str:
+class _Drafter:
+    """Drafts the entries of a state dict's tables, which depend on the tensors around them."""
+
+    def __init__(self, catalog: TensorCatalog) -> None:
+        self._catalog = catalog
+        self._positions, self._layouts = PositionWeights(catalog), RecordedLayouts(catalog)
+        self._listed_at: dict[tuple[str, ...], str] = {}
+
+    def entry(self, name: str, tensor: Tensor) -> str:
+        text = _entry(name, tensor)
+        if is_quantized(tensor) and any(tensor.shape):
+            text += _layout_lines(self._layouts.of(tensor))
+        if map_prefix(tensor, self._catalog):
+            text += "    ids: zch\n"
+            text += "    input_hash_size:  # required if it was sharded for training\n"
+        if weights := self._positions.around(tensor):
+            first = self._listed_at.setdefault(tuple(owners(tensor)), name)
+            if first == name:
+                listed = ", ".join(map(_quoted, weights))
+                text += f"    # Its collection has position weights for {listed}\n"
+            else:
+                text += (
+                    f"    # Its collection has the position weights listed at {_quoted(first)}\n"
+                )
+        return text
+
+
+def _entry(name: str, tensor: Tensor, keys: str | None = None) -> str:
     if problem := unusable(tensor):
         raise InvalidModel(f"{tensor.name!r} {problem}")
     text = (
@@ -80,40 +111,43 @@ def _entry(name: str, tensor: Tensor, tensors: Sequence[Tensor], keys: str | Non
         text += "    embedding_dim:  # required: there is no row to show it\n"
     elif not is_quantized(tensor):
         text += f"    embedding_dim: {tensor.shape[1]}\n"
-    elif len(layouts := recorded_layouts(tensor, {t.name: t for t in tensors})) == 1:
-        text += f"    embedding_dim: {layouts[0].dim}\n    checkpoint_dtype: {layouts[0].dtype}\n"
-    else:
-        text += "    embedding_dim:  # required: the quantized rows do not show it\n"
-        text += "    checkpoint_dtype:  # required: fp32, fp16, int8 or int4\n"
-    if map_prefix(tensor, tensors):
-        text += "    ids: zch\n"
-        text += "    input_hash_size:  # required if it was sharded for training\n"
-    if weights := weights_around(tensor, tensors):
-        text += (
-            f"    # Its collection has position weights for {', '.join(map(_quoted, weights))}\n"
-        )
     return text
+
+
+def _layout_lines(layouts: Sequence[Layout]) -> str:
+    if len(layouts) == 1:
+        return f"    embedding_dim: {layouts[0].dim}\n    checkpoint_dtype: {layouts[0].dtype}\n"
+    return (
+        "    embedding_dim:  # required: the quantized rows do not show it\n"
+        "    checkpoint_dtype:  # required: fp32, fp16, int8 or int4\n"
+    )
 
 
 def _array_entries(columns: Columns) -> list[str]:
     """One for each matrix. Where the keys are in doubt, the choices are listed."""
-    entries, choices = [], [_quoted(column_name(keys)) for keys in columns.keys]
+    entries, choices = [], [_quoted(column_name(keys)) for keys in columns.keys[:_MAX_CHOICES]]
+    choices += ["..."] if len(columns.keys) > _MAX_CHOICES else []
     for rows in columns.rows:
         name = columns.origin.name if len(columns.rows) == 1 else column_name(rows)
         keys = None
         if choices or columns.origin.is_parquet:
             is_clear = columns.has_clear_keys and len(columns.rows) == 1
             keys = choices[0] if is_clear else f" # one of: {', '.join(choices)}"
-        entries.append(_entry(name, rows, [], keys))
+        entries.append(_entry(name, rows, keys))
     return entries
 
 
 def _comment(title: str, tensors: Sequence[Tensor]) -> str:
     lines = [
-        f"#   {_quoted(t.name)}  {t.dtype} {list(t.shape)}{f'  {t.problem}' if t.problem else ''}\n"
+        _line(f"  {_quoted(t.name)}  {t.dtype} {list(t.shape)}  {t.problem or ''}".rstrip())
         for t in tensors
     ]
     return f"\n# {title}:\n{''.join(lines)}" if lines else ""
+
+
+def _line(comment: str) -> str:
+    """A comment may quote the file, whose line breaks must not end it."""
+    return f"# {comment if comment.isprintable() else repr(comment)[1:-1]}\n"
 
 
 def _quoted(name: str) -> str:

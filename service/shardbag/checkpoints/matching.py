@@ -8,6 +8,7 @@ from shardbag.base.errors import InvalidModel
 from shardbag.base.names import first_repeated
 from shardbag.checkpoints.columns import Columns, column_name, columns_of, holds_keys
 from shardbag.checkpoints.config import Config, TableConfig
+from shardbag.checkpoints.name_index import NameIndex
 from shardbag.checkpoints.tensors import FLOAT_LAYOUTS, Tensor
 
 # TorchRec's two collections, and the reference DLRM. The match is at the end of the name, since
@@ -16,6 +17,9 @@ _TABLE = re.compile(r"(?:^|\.)(?:(?:embedding_bags|embeddings)\.([^.]+)|(emb_l\.
 
 # The attributes under which TorchRec's wrappers keep the collection that they wrap.
 _WRAPPED = re.compile(r"(?<![^.])_embedding_(module|bag_collection|collection)\.\Z")
+
+# No saved row vouches for an empty table's dim, yet a row of it is made for unknown keys.
+_MAX_EMPTY_DIM = 2**20
 
 
 def table_name(tensor: Tensor) -> str | None:
@@ -86,16 +90,57 @@ def array_sources(tensors: Sequence[Tensor]) -> list[Columns]:
     return [each for each in columns_of(tensors) if not any(map(table_name, each.all))]
 
 
-def find_keys(entry: TableConfig, rows: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
+class TensorCatalog:
+    """A checkpoint's tensors, indexed in each way that a config may name one."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self.by_name = {tensor.name: tensor for tensor in tensors}
+        self.names = NameIndex((tensor.name, tensor) for tensor in tensors)
+        named = [(name, tensor) for tensor in tensors if (name := table_name(tensor))]
+        self.tables = [tensor for _, tensor in named]
+        self._tables = NameIndex(named)
+        self._weights = NameIndex((t.name, t) for t in [*self.tables, *possible_tables(tensors)])
+        self._paths = NameIndex((owner + name, t) for name, t in named for owner in owners(t))
+        sources = array_sources(tensors)
+        self._by_origin = {each.origin: each for each in sources}
+        self._sources = {each.origin.name: each for each in sources}
+        self._arrays = NameIndex((column_name(t), t) for each in sources for t in each.rows)
+
+    def beside(self, tensor: Tensor) -> Columns | None:
+        """The arrays of its NumPy file or Parquet table."""
+        return self._by_origin.get(tensor.origin) if tensor.origin else None
+
+    def named(self, name: str, first: Columns | None) -> list[Tensor]:
+        return (first.names.named(name) if first else []) or self.names.named(name)
+
+    def matches(self, entry: TableConfig) -> list[Tensor]:
+        own = self._sources.get(entry.name)
+        if entry.tensor:
+            return self.named(entry.tensor, own)
+        # An array of an archive may be named as its table is.
+        if own:
+            return [t for t in own.rows if column_name(t) == entry.name] or [own.only_rows()]
+        return (
+            self._arrays.exactly(entry.name)
+            or self._tables.exactly(entry.name)
+            or self._weights.ending_with(f"{entry.name}.weight")
+            or self.names.exactly(entry.name)
+            # "query.user" for the table "user" of the collection "query".
+            or list({id(t): t for t in self._paths.ending_with(entry.name)}.values())
+        )
+
+
+def find_keys(entry: TableConfig, rows: Tensor, catalog: TensorCatalog) -> Tensor | None:
     """The tensor that has a key for each of these rows, if the table is to be keyed by one."""
     where = f"table {entry.name!r}"
-    beside = next((each for each in array_sources(tensors) if each.origin is rows.origin), None)
+    beside = catalog.beside(rows)
     if entry.is_plain and (entry.keys or (rows.origin and rows.origin.is_parquet)):
         raise InvalidModel(f"{where} has a key for each row, so it cannot have 'ids: {entry.ids}'")
     if entry.keys:
-        named = _named(entry.keys, beside.all if beside else []) or _named(entry.keys, tensors)
+        named = catalog.named(entry.keys, beside)
         if len(named) != 1:
-            others = _some(named or list(filter(holds_keys, tensors))) or "none"
+            others = _some(named or list(filter(holds_keys, catalog.tensors))) or "none"
             raise InvalidModel(f"{where}: 'keys' is {entry.keys!r}, but the choices are {others}")
         keys: Tensor | None = named[0]
     else:
@@ -110,11 +155,11 @@ def find_keys(entry: TableConfig, rows: Tensor, tensors: Sequence[Tensor]) -> Te
     return keys
 
 
-def find_tensor(entry: TableConfig, tensors: Sequence[Tensor]) -> Tensor:
+def find_tensor(entry: TableConfig, catalog: TensorCatalog) -> Tensor:
     """The one tensor that a config's entry means, if it can be imported."""
-    matches = _matches(entry, tensors)
+    matches = catalog.matches(entry)
     if not matches:
-        raise InvalidModel(f"table {entry.name!r}: {_not_found(entry, tensors)}")
+        raise InvalidModel(f"table {entry.name!r}: {_not_found(entry, catalog.tensors)}")
     if len(matches) > 1:
         raise InvalidModel(
             f"table {entry.name!r} could be {_some(matches)}; say which with 'tensor' in the config"
@@ -130,6 +175,14 @@ def check_shape(entry: TableConfig, tensor: Tensor) -> None:
         raise InvalidModel(
             f"table {entry.name!r}: {tensor.origin.path} has no rows; "
             "to start an empty table, set 'embedding_dim' in a config"
+        )
+    if (
+        not tensor.shape[0]
+        and (dim := tensor.shape[1] or entry.embedding_dim or 0) > _MAX_EMPTY_DIM
+    ):
+        raise InvalidModel(
+            f"table {entry.name!r} has no rows and a dim of {dim:,}; "
+            f"an empty table's can be at most {_MAX_EMPTY_DIM:,}"
         )
     for key, size in zip(("num_embeddings", "embedding_dim"), tensor.shape, strict=True):
         if (stated := getattr(entry, key)) not in (None, size) and any(tensor.shape):
@@ -170,42 +223,6 @@ def _may_be_matrix(tensor: Tensor) -> bool:
     return (
         len(tensor.shape) == 2 or tensor.shape == (0,) or bool(tensor.problem and not tensor.shape)
     )
-
-
-def _matches(entry: TableConfig, tensors: Sequence[Tensor]) -> list[Tensor]:
-    own = next((each for each in array_sources(tensors) if each.origin.name == entry.name), None)
-    if entry.tensor:
-        return _named(entry.tensor, own.all if own else []) or _named(entry.tensor, tensors)
-    # An array of an archive may be named as its table is.
-    arrays = own.rows if own else [rows for each in array_sources(tensors) for rows in each.rows]
-    if named := [tensor for tensor in arrays if column_name(tensor) == entry.name]:
-        return named
-    if own:
-        return [own.only_rows()]
-    weight = f"{entry.name}.weight"
-    return (
-        [tensor for tensor in tensors if table_name(tensor) == entry.name]
-        or [
-            tensor
-            for tensor in [*filter(table_name, tensors), *possible_tables(tensors)]
-            if _ends_with(tensor, weight)
-        ]
-        or [tensor for tensor in tensors if tensor.name == entry.name]
-        # "query.user" for the table "user" of the collection "query".
-        or [
-            tensor
-            for tensor in filter(table_name, tensors)
-            if any(
-                f".{owner}{table_name(tensor)}".endswith(f".{entry.name}")
-                for owner in owners(tensor)
-            )
-        ]
-    )
-
-
-def _named(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    exact = [tensor for tensor in tensors if tensor.name == name]
-    return exact or [tensor for tensor in tensors if _ends_with(tensor, name)]
 
 
 def _not_found(entry: TableConfig, tensors: Sequence[Tensor]) -> str:

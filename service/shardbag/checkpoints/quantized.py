@@ -7,7 +7,7 @@ list the dims and dtypes, but by feature and without names.
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.config import TableConfig
-from shardbag.checkpoints.matching import owners, table_name
+from shardbag.checkpoints.matching import TensorCatalog, owners
 from shardbag.checkpoints.tensors import MatrixReader, Packed, Tensor
 from shardbag.model.schema import ROW_ALIGNMENT, SCALE_AND_BIAS_BYTES, Dtype, row_bytes
 from shardbag.store.packing import unpack_rows
@@ -27,6 +27,7 @@ _FLOATS = {"fp32": "float32", "fp16": "float16"}
 _INTEGERS = ("uint8", "int32", "int64")
 _ALIGNMENTS = [2**power for power in range(10)]
 _SPLIT = ("_qscale", "_qbias")
+_TBE_STATE = re.compile(r"(\d+\.)(\w+)")
 _ByName = Mapping[str, Tensor]
 
 
@@ -42,10 +43,40 @@ class Layout(NamedTuple):
         return -(-used // alignment) * alignment
 
 
-def dequantized(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Tensor:
+class RecordedLayouts:
+    """The layouts that a checkpoint's collections list. Each collection is read only once."""
+
+    def __init__(self, catalog: TensorCatalog) -> None:
+        self.catalog = catalog
+        self._by_shape = cache(self._read)
+        self._peers: dict[str, list[Tensor]] = {}
+        for table in catalog.tables:
+            self._peers.setdefault(owners(table)[0], []).append(table)
+
+    def of(self, tensor: Tensor) -> list[Layout]:
+        """Every layout that the collection lists, and that may be this table's."""
+        tensors, collections = self.catalog.by_name, owners(tensor)
+        by_shape = self._by_shape(collections[0]) if collections else {}
+        fitting = by_shape.get((tensor.shape[0], _width(tensor, tensors)), ())
+        return sorted(layout for layout in fitting if _suits(layout, tensor, tensors))
+
+    def _read(self, collection: str) -> dict[tuple[int, int], set[Layout]]:
+        listed, tensors = _listed(collection, self.catalog), self.catalog.by_name
+        peers = self._peers.get(collection, [])
+        shapes = {(peer.shape[0], _width(peer, tensors)) for peer in peers if len(peer.shape) == 2}
+        by_shape: dict[tuple[int, int], set[Layout]] = {}
+        # The padding of rows is not recorded, but it is the same throughout a collection.
+        for alignment in _ALIGNMENTS:
+            if shapes <= {(rows, layout.width(alignment)) for rows, layout in listed}:
+                for rows, layout in listed:
+                    by_shape.setdefault((rows, layout.width(alignment)), set()).add(layout)
+        return by_shape
+
+
+def dequantized(entry: TableConfig, tensor: Tensor, recorded: RecordedLayouts) -> Tensor:
     """The table's values, with its rows also as they are in `packed`."""
-    layout = _layout(entry, tensor, tensors)
-    parts = [*_scale_and_bias(tensor, tensors), tensor]
+    layout = _layout(entry, tensor, recorded)
+    parts = [*_scale_and_bias(tensor, recorded.catalog.by_name), tensor]
 
     def open_packed() -> MatrixReader:
         return partial(_read_packed, entry.name, layout, [part.open() for part in parts])
@@ -67,30 +98,11 @@ def _scale_and_bias(tensor: Tensor, tensors: _ByName) -> list[Tensor]:
     return found
 
 
-def recorded_layouts(tensor: Tensor, tensors: _ByName) -> list[Layout]:
-    """Every layout that the collection lists, and that may be this table's."""
-    collection = owners(tensor)[:1]
-    listed = _listed(collection[0], tensors) if collection else set()
-    peers = [t for t in tensors.values() if table_name(t) and owners(t)[:1] == collection]
-    shapes = {(peer.shape[0], _width(peer, tensors)) for peer in peers if len(peer.shape) == 2}
-    own = tensor.shape[0], _width(tensor, tensors)
-    # The padding of rows is not recorded, but it is the same throughout a collection.
-    return sorted(
-        {
-            layout
-            for alignment in _ALIGNMENTS
-            if shapes <= {(rows, layout.width(alignment)) for rows, layout in listed}
-            for rows, layout in listed
-            if (rows, layout.width(alignment)) == own and _suits(layout, tensor, tensors)
-        }
-    )
-
-
-def _layout(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Layout:
-    dim = entry.embedding_dim
+def _layout(entry: TableConfig, tensor: Tensor, recorded: RecordedLayouts) -> Layout:
+    dim, tensors = entry.embedding_dim, recorded.catalog.by_name
     dtype = entry.checkpoint_dtype or ("int4" if tensor.dtype == "uint4x2" else None)
     where = f"table {entry.name!r}: {tensor.name!r} is quantized"
-    possible = recorded_layouts(tensor, tensors)
+    possible = recorded.of(tensor)
     if not possible and dtype and dim:
         stated, width = Layout(dtype, dim), _width(tensor, tensors)
         if width not in map(stated.width, (1, 4, 8, ROW_ALIGNMENT, 128)):
@@ -108,17 +120,20 @@ def _layout(entry: TableConfig, tensor: Tensor, tensors: _ByName) -> Layout:
     )
 
 
-def _listed(collection: str, tensors: _ByName) -> set[tuple[int, Layout]]:
+def _listed(collection: str, catalog: TensorCatalog) -> set[tuple[int, Layout]]:
     """The row count and layout of each feature of a collection."""
-    pattern, listed = re.compile(rf"({re.escape(collection)}tbes\.\d+\.)(\w+)"), set()
-    for name, tensor in tensors.items():
-        if not (match := pattern.fullmatch(name)):
+    start, tensors, listed = f"{collection}tbes.", catalog.by_name, set()
+    for tensor in catalog.names.starting_with(start):
+        name = tensor.name
+        if not (match := _TBE_STATE.fullmatch(name, len(start))):
             continue
         if match[2] in ("index_remappings_array", "index_remapping_hash_table"):
             if all(tensor.shape):
                 raise InvalidModel(f"{name!r} maps the ids of pruned tables, which is not served")
         elif match[2] == "weights_tys":
-            names = [match[1] + last for last in ("weights_tys", "rows_per_table", "D_offsets")]
+            names = [
+                start + match[1] + last for last in ("weights_tys", "rows_per_table", "D_offsets")
+            ]
             if not all(name in tensors for name in names):
                 continue
             types, rows, offsets = (tensors[name].vector(_INTEGERS) for name in names)

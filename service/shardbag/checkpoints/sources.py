@@ -9,9 +9,15 @@ import numpy as np
 from shardbag.base.errors import InvalidModel, error_prefix
 from shardbag.checkpoints.config import Config, TableConfig
 from shardbag.checkpoints.keys import ColumnKeys, SourceKeys, ZchKeys
-from shardbag.checkpoints.matching import check_shape, find_keys, find_tensor, is_quantized
-from shardbag.checkpoints.positions import read_weights, refuse_dropped_weights, weights_around
-from shardbag.checkpoints.quantized import dequantized
+from shardbag.checkpoints.matching import (
+    TensorCatalog,
+    check_shape,
+    find_keys,
+    find_tensor,
+    is_quantized,
+)
+from shardbag.checkpoints.positions import PositionWeights, read_weights, refuse_dropped_weights
+from shardbag.checkpoints.quantized import RecordedLayouts, dequantized
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.checkpoints.zch import map_prefix, read_id_map, refuse_stray_maps, sharded_keys
 from shardbag.model.id_map import IdMap
@@ -49,25 +55,31 @@ def find_sources(config: Config, tensors: Sequence[Tensor], defaults: Defaults) 
                 f"the checkpoint uses in-training pruning (it holds {tensor.name!r}), which is "
                 "not served: its rows alone give wrong scores"
             )
-    sources = [_source(config, entry, tensors, defaults) for entry in config.tables]
-    refuse_dropped_weights([(source.table, source.rows) for source in sources], tensors)
+    catalog = TensorCatalog(tensors)
+    positions, layouts = PositionWeights(catalog), RecordedLayouts(catalog)
+    sources = [
+        _source(config, entry, defaults, catalog, positions, layouts) for entry in config.tables
+    ]
+    refuse_dropped_weights([(source.table, source.rows) for source in sources], positions)
     return sources
 
 
 def _source(
     config: Config,
     entry: TableConfig,
-    tensors: Sequence[Tensor],
     defaults: Defaults,
+    catalog: TensorCatalog,
+    positions: PositionWeights,
+    layouts: RecordedLayouts,
 ) -> Source:
-    rows = find_tensor(entry, tensors)
-    if any(tensor.name == f"{rows.name}_id" for tensor in tensors):
+    rows = find_tensor(entry, catalog)
+    if f"{rows.name}_id" in catalog.by_name:
         raise InvalidModel(
             f"table {entry.name!r}: {rows.name!r} is a virtual table, whose rows are not in the "
             "order of their ids; it cannot be served"
         )
     if is_quantized(rows):
-        rows = dequantized(entry, rows, {tensor.name: tensor for tensor in tensors})
+        rows = dequantized(entry, rows, layouts)
     elif entry.checkpoint_dtype:
         raise InvalidModel(
             f"table {entry.name!r}: 'checkpoint_dtype' is for a quantized table, and "
@@ -75,14 +87,14 @@ def _source(
         )
     check_shape(entry, rows)
     kept = rows.packed.dtype if rows.packed else "fp16" if rows.dtype == "float16" else "fp32"
-    weights = weights_around(rows, tensors)
+    weights = positions.around(rows)
     if weights:
         # TorchRec calls such a collection weighted, but the weights are its own, not the caller's.
         entry = entry.model_copy(update={"is_weighted": False})
-    column = find_keys(entry, rows, tensors)
+    column = find_keys(entry, rows, catalog)
     keys = None if column is None else ColumnKeys(column)
     keyed = entry.keyed(keys.key_type, defaults.unknown) if keys else None
-    prefix = map_prefix(rows, tensors)
+    prefix = map_prefix(rows, catalog)
     if entry.ids == "keyed" and not keys:
         if not prefix:
             raise InvalidModel(f"table {entry.name!r}: say which tensor has its keys, with 'keys'")
@@ -94,13 +106,13 @@ def _source(
     if own:
         by_feature = (read_weights(own[n]) if n in own else () for n in table.feature_names)
         table = replace(table, position_weights=tuple(by_feature))
-    starts = (f"{rows.name}_q", prefix) if prefix else f"{rows.name}_q"
-    parts = [rows, column, *own.values(), *(t for t in tensors if t.name.startswith(starts))]
+    starts = filter(None, [f"{rows.name}_q", prefix])
+    parts = [rows, column, *own.values(), *catalog.names.starting_with(*starts)]
     source = Source(table, rows, None, tuple(part.name for part in parts if part), keys)
     size = defaults.input_hash_size if entry.input_hash_size is None else entry.input_hash_size
     with error_prefix(f"table {table.name!r}:"):
         if prefix:
-            return _with_id_map(source, *read_id_map(prefix, shape[0], tensors), size)
+            return _with_id_map(source, *read_id_map(prefix, shape[0], catalog), size)
         if table.id_policy.has_id_map:
             raise InvalidModel("the config says 'ids: zch', but the checkpoint has no map for it")
     return source

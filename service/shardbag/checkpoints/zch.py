@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.matching import owners, table_name
+from shardbag.checkpoints.matching import TensorCatalog, owners, table_name
 from shardbag.checkpoints.tensors import Tensor
 from shardbag.model.id_map import IdMap, KeysByRow, keys_by_row
 
@@ -15,11 +15,11 @@ _RAW_IDS, _ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
 _MARKER = re.compile(rf"(?<![^.])({_RAW_IDS}|{_ROWS}|_hash_zch_identities)\Z")
 
 
-def map_prefix(table: Tensor, tensors: Sequence[Tensor]) -> str | None:
+def map_prefix(table: Tensor, catalog: TensorCatalog) -> str | None:
     """Where the state of the module that maps this table's ids is, if one does."""
     for owner in owners(table):
         prefix = f"{owner}{_MODULES}{table_name(table)}."
-        if any(tensor.name.startswith(prefix) for tensor in tensors):
+        if catalog.names.starting_with(prefix):
             return prefix
     return None
 
@@ -38,9 +38,9 @@ def refuse_stray_maps(tensors: Sequence[Tensor]) -> None:
             )
 
 
-def read_id_map(prefix: str, num_rows: int, tensors: Sequence[Tensor]) -> tuple[IdMap, list[int]]:
+def read_id_map(prefix: str, num_rows: int, catalog: TensorCatalog) -> tuple[IdMap, list[int]]:
     """The map, and the rows at which it was cut among ranks, from 0 to `num_rows`."""
-    state = {t.name.removeprefix(prefix): t for t in tensors if t.name.startswith(prefix)}
+    state = {t.name.removeprefix(prefix): t for t in catalog.names.starting_with(prefix)}
     if _RAW_IDS not in state or _ROWS not in state:
         is_hash = "_hash_zch_identities" in state
         raise InvalidModel(

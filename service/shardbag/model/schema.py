@@ -86,7 +86,11 @@ class Table:
 
     def position_weights_of(self, feature: str) -> tuple[float, ...]:
         """Empty where the feature has none."""
-        return dict(zip(self.feature_names, self.position_weights, strict=False)).get(feature, ())
+        return self._position_weights.get(feature, ()) if self.position_weights else ()
+
+    @cached_property
+    def _position_weights(self) -> dict[str, tuple[float, ...]]:
+        return dict(zip(self.feature_names, self.position_weights, strict=True))
 
     @property
     def id_policy(self) -> IdPolicy:

@@ -17,7 +17,7 @@ from shardbag.client.sync_client import Client
 from shardbag.model.model import Model
 from shardbag.model.schema import Dtype, Pooling, Table
 from shardbag.request.batch import JaggedBatch
-from shardbag.verify.probes import Probe, in_calls, probe_bags, request_bags
+from shardbag.verify.probes import Probe, bags_by_feature, in_calls, probe_bags
 from shardbag.verify.reference import Reference
 
 _SETTINGS = (
@@ -78,7 +78,9 @@ def verify(
     results = [
         TableResult(e.name, fault="not served") for e in config.tables if e.name not in served
     ]
-    order = sorted((entry.name for entry in entries), key=list(served).index)
+    places = {name: place for place, name in enumerate(served)}
+    order = sorted((entry.name for entry in entries), key=places.__getitem__)
+    requested = None if requests is None else bags_by_feature(requests)
     for source, name_in_place in zip(sources, order, strict=True):
         table = source.table
         result = TableResult(table.name, served[table.name].dtype)
@@ -89,18 +91,18 @@ def verify(
             result.fault = difference
         else:
             reference = Reference(source)
-            if requests is None:
-                bags = probe_bags(source, reference.keys, model.pieces, rows, random)
+            if requested is None:
+                pieces = model.plan.tables[table.name].pieces
+                bags: Iterable[Probe] = probe_bags(source, reference.keys, pieces, rows, random)
             else:
-                bags = request_bags(table, requests)
+                bags = (requested[name] for name in table.feature_names if name in requested)
             _check(client, model, reference, bags, result)
     if not any(result.ids or result.fault for result in results) and (served or unserved):
         cause = "no request has an id for any table" if results else "there is no table to compare"
         raise Error(f"nothing was checked: {cause}")
 
-    notes = [
-        f"Not checked: table {name!r} is not in the config." for name in served if name not in order
-    ]
+    left = sorted(served.keys() - order, key=places.__getitem__)
+    notes = [f"Not checked: table {name!r} is not in the config." for name in left]
     notes += [f"Not checked: the checkpoint's {name!r}." for name in unserved]
     return Report(model, results, notes)
 

@@ -11,7 +11,6 @@ from shardbag.checkpoints.sources import Source
 from shardbag.model.id_map import IdMap
 from shardbag.model.keys import key_span, mix, unmix
 from shardbag.model.plan import Piece
-from shardbag.model.schema import Table
 from shardbag.request.batch import JaggedBatch
 
 Int64s = NDArray[np.int64]
@@ -33,15 +32,15 @@ def probe_bags(
 ) -> Iterator[Probe]:
     """For each feature: chosen rows alone, then in bags of several, which show the pooling.
 
-    `keys` are all those of a keyed table's source.
+    `pieces` are the table's own, and `keys` are all those of a keyed table's source.
     """
     table = source.table
     if source.id_map:
         ids = _mapped_ids(source.id_map, count, random)
     elif table.keyed:
-        ids = _chosen_keys(keys, [p for p in pieces if p.table == table.name], count, random)
+        ids = _chosen_keys(keys, pieces, count, random)
     else:
-        spans = sorted({(piece.start, piece.stop) for piece in pieces if piece.table == table.name})
+        spans = sorted({(piece.start, piece.stop) for piece in pieces})
         ids = np.concatenate([_ends_and_random(*span, count, random) for span in spans])
     if table.id_policy.takes_any_id and not (table.keyed and table.keyed.unknown == "error"):
         edges = [-1, table.num_embeddings, _INT64.min, _INT64.max]
@@ -54,16 +53,20 @@ def probe_bags(
         yield Probe(feature, np.concatenate([ids, random.choice(ids, several.sum())]), lengths)
 
 
-def request_bags(table: Table, requests: Sequence[JaggedBatch]) -> Iterator[Probe]:
-    """For each of the table's features that the requests have, all of its bags."""
+def bags_by_feature(requests: Sequence[JaggedBatch]) -> dict[str, Probe]:
+    """For each feature that the requests have, all of its bags."""
     found: dict[str, list[JaggedBatch]] = {}
     for request in requests:
         for key, part in zip(request.keys, request.split([1] * len(request.keys)), strict=True):
-            if key in table.feature_names:
-                found.setdefault(key, []).append(part)
-    for feature, parts in found.items():
-        ids = np.concatenate([part.values for part in parts], dtype=np.int64)
-        yield Probe(feature, ids, np.concatenate([part.lengths for part in parts], dtype=np.int64))
+            found.setdefault(key, []).append(part)
+    return {
+        feature: Probe(
+            feature,
+            np.concatenate([part.values for part in parts], dtype=np.int64),
+            np.concatenate([part.lengths for part in parts], dtype=np.int64),
+        )
+        for feature, parts in found.items()
+    }
 
 
 def in_calls(bags: Probe, dim: int) -> Iterator[Probe]:
