@@ -1,10 +1,11 @@
 """What every checkpoint reader gives: named tensors whose rows are read on demand."""
 
+import io
 import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -123,6 +124,7 @@ class SourceFile:
         self._copy = copy
         self._content = Path(copy.name) if copy else path
         self._stamp = _stamp(self._content.stat())
+        self.size = self._stamp[0]
         # Fused tables are views of one storage, which should be read for its checksum only once.
         self.crc32 = cache(self._crc32)
 
@@ -170,6 +172,33 @@ class SourceFile:
             raise InvalidModel(
                 f"{self.path} changed while it was being read; import it once it is complete"
             )
+
+
+class FileWindow(io.RawIOBase):
+    """A range of a file, read as a file. No read is longer than the range, whatever it asks for."""
+
+    def __init__(
+        self, opened: Callable[[], AbstractContextManager[BinaryIO]], start: int, size: int
+    ) -> None:
+        self._opened, self._start, self._size, self._at = opened, start, size, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (at := (0, self._at, self._size)[whence] + offset) < 0:
+            raise OSError("an offset is before its start")
+        self._at = at
+        return at
+
+    def read(self, size: int = -1) -> bytes:
+        if (left := self._size - self._at) <= 0:
+            return b""
+        with self._opened() as file:
+            file.seek(self._start + self._at)
+            data = file.read(left if size < 0 else min(size, left))
+        self._at += len(data)
+        return data
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

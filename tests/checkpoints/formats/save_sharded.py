@@ -97,13 +97,13 @@ def save_in_other_ways(state, folder):
         path = str(folder / "hf" / name)
         writer = dcp.HuggingFaceStorageWriter(path, save_distributed=True, **more)
         dcp.save(state, storage_writer=writer)
-    dcp.save(state, checkpoint_id=folder / "dcp" / "no_collectives", use_collectives=False)
 
 
 def save_all(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     for name, state in states():
         dcp.save(state, checkpoint_id=folder / "dcp" / name)
+        dcp.save(state, checkpoint_id=folder / "no_collectives" / name, use_collectives=False)
         (folder / "per_rank" / name).mkdir(parents=True, exist_ok=True)
         torch.save(state, folder / "per_rank" / name / f"rank{rank}.pt")
         if name in ("table_wise", "row_wise", "mixed", "dtensor"):

@@ -41,7 +41,7 @@ def assert_refused(tmp_path, checkpoint, message):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "dtensor", "torchrec_dtensor"])
-@pytest.mark.parametrize("form", ["dcp", "per_rank"])
+@pytest.mark.parametrize("form", ["dcp", "no_collectives", "per_rank"])
 def test_every_layout_imports_exactly(saved, tmp_path, monkeypatch, form, layout):
     # Chunks of 7 rows start and end inside the ranks' blocks.
     monkeypatch.setattr("shardbag.store.packing._CHUNK_VALUES", 7 * 16)
@@ -51,14 +51,14 @@ def test_every_layout_imports_exactly(saved, tmp_path, monkeypatch, form, layout
     np.testing.assert_equal(read_back(tmp_path / "ctr"), expected)
 
 
-@pytest.mark.parametrize("form", ["dcp", "per_rank"])
+@pytest.mark.parametrize("form", ["dcp", "no_collectives", "per_rank"])
 def test_a_sharded_model_keeps_its_position_weights(saved, tmp_path, form):
     entry = {"name": "item", "feature_names": ["history"]}
     [item] = run_import(tmp_path, saved / form / "position_weighted", entry).tables
     assert item.table.position_weights == (tuple(POSITIONS.tolist()),)
 
 
-@pytest.mark.parametrize("form", ["dcp", "per_rank"])
+@pytest.mark.parametrize("form", ["dcp", "no_collectives", "per_rank"])
 def test_sharded_zch_needs_its_input_hash_size(saved, tmp_path, form):
     assert_refused(tmp_path, saved / form / "zch", "'user': .* 2 ranks.* pass --input-hash-size")
     [user] = run_import(tmp_path, saved / form / "zch", input_hash_size=1000).tables
@@ -110,8 +110,52 @@ def test_an_incomplete_distributed_checkpoint_is_refused(copy, tmp_path, file, k
     assert_refused(tmp_path, path.parent, message)
 
 
-def test_metadata_for_each_rank_is_refused_as_such(saved, tmp_path):
-    assert_refused(tmp_path, saved / "dcp/no_collectives", "without `use_collectives=False`")
+@pytest.mark.parametrize("layout", ["table_wise", "row_wise", "dtensor", "torchrec_dtensor"])
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("__0*", r"lacks __0\.metadata"),
+        ("__1.metadata", r"lacks __1\.metadata; rank 1 did not finish"),
+        ("__1_0.distcp", "lacks its file '__1_0.distcp'"),
+        ("__1*", "do not hold all of '.*weight'; those of rank 1 are missing"),
+    ],
+)
+def test_a_gap_in_the_ranks_metadata_is_refused(copy, tmp_path, layout, lost, message):
+    folder = copy(f"no_collectives/{layout}")
+    for path in list(folder.glob(lost)):
+        path.unlink()
+    assert_refused(tmp_path, folder, message)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [("other_step", "different copies of '.*genre.weight'"), ("column_wise", "another save")],
+)
+def test_ranks_metadata_of_different_saves_is_not_merged(saved, copy, tmp_path, other, message):
+    folder = copy("no_collectives/mixed")
+    for path in (saved / "no_collectives" / other).glob("__1*"):
+        shutil.copy(path, folder)
+    assert_refused(tmp_path, folder, message)
+
+
+def test_stale_metadata_of_the_other_kind_of_save_is_refused(saved, copy, tmp_path):
+    folder = copy("no_collectives/table_wise")
+    shutil.copy(saved / "dcp/row_wise/.metadata", folder)
+    assert_refused(tmp_path, folder, "remove the metadata of the earlier save")
+    assert_refused(tmp_path, folder / "__0.metadata", "give its folder")
+    (folder / ".metadata").unlink()
+    [note] = assert_whole(tmp_path, folder).notes
+    assert note.startswith("merged the metadata of 2 ranks")
+
+
+def test_both_kinds_of_metadata_are_read_where_they_agree(saved, copy, tmp_path):
+    folder = copy("no_collectives/row_wise")
+    whole, other = (pickle.loads((folder / f"__{n}.metadata").read_bytes()) for n in (0, 1))
+    whole.storage_data |= other.storage_data
+    for name, entry in other.state_dict_metadata.items():
+        whole.state_dict_metadata[name].chunks += entry.chunks
+    (folder / ".metadata").write_bytes(pickle.dumps(whole))
+    assert assert_whole(tmp_path, folder).notes == ()
 
 
 def test_one_file_of_a_distributed_checkpoint_is_refused(saved, tmp_path):

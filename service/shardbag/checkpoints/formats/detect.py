@@ -74,13 +74,23 @@ def open_sources(paths: Sequence[Path], *, trust_pickle: bool = False) -> Checkp
 def open_checkpoint(path: Path, *, trust_pickle: bool = False) -> Checkpoint:
     try:
         if (arrays := _read_arrays(path)) is not None:
-            return Checkpoint(arrays, [])
+            return Checkpoint(_with_text_names(path, arrays), [])
         tensors, notes = (_read_folder if path.is_dir() else _read_file)(path, trust_pickle)
     except OSError as error:
         raise InvalidModel(
             f"cannot read the checkpoint {error.filename or path}: {error.strerror or error}"
         ) from error
-    return Checkpoint(mark_computed_weights(tensors), notes)
+    return Checkpoint(mark_computed_weights(_with_text_names(path, tensors)), notes)
+
+
+def _with_text_names(path: Path, tensors: list[Tensor]) -> list[Tensor]:
+    """A pickle or a file's name can hold half of a surrogate pair, which cannot be written."""
+    for tensor in tensors:
+        try:
+            tensor.name.encode()
+        except UnicodeEncodeError:
+            raise InvalidModel(f"{path}: the name {tensor.name!r} is not UTF-8 text") from None
+    return tensors
 
 
 def _read_arrays(path: Path) -> list[Tensor] | None:
@@ -108,7 +118,7 @@ def _read_folder(folder: Path, trust_pickle: bool) -> Checkpoint:
         raise InvalidModel(f"{folder} holds an imported model, not a checkpoint")
     chosen, listed = folders.choose_files(folder), []
     if folders.is_distributed(chosen[0]):
-        checkpoint = Checkpoint(read_distributed(folder), [])
+        checkpoint = read_distributed(folder)
     elif folders.is_index(chosen[0]):
         index = read_index(chosen[0])
         checkpoint, listed = _read_indexed(index, trust_pickle), index.files

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.distributed import METADATA
+from shardbag.checkpoints.formats.distributed import METADATA, RANK_METADATA
 from shardbag.checkpoints.formats.parts import Index, read_index
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pt2", ".distcp")
@@ -28,7 +28,8 @@ def is_index(path: Path) -> bool:
 
 
 def is_distributed(path: Path) -> bool:
-    return path.name == METADATA or path.suffix == ".distcp"
+    is_metadata = path.name == METADATA or bool(RANK_METADATA.fullmatch(path.name))
+    return is_metadata or path.suffix == ".distcp"
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

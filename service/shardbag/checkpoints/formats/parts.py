@@ -1,5 +1,6 @@
 """Joins the files of a checkpoint in Hugging Face's layout, with an index or without."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,10 +42,14 @@ def read_index(path: Path) -> Index:
     with error_prefix(f"{path}:"):
         index = read_document(path)
     files = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+    if not isinstance(files, dict) or not all(map(_is_file_name, files.values())):
         raise InvalidModel(f"{path} is not a checkpoint's index: it has no valid 'weight_map'")
     metadata = index.get("metadata")
     return Index(path, files, metadata if isinstance(metadata, dict) else {})
+
+
+def _is_file_name(value: Any) -> bool:
+    return isinstance(value, str) and not re.search("[\0\ud800-\udfff]", value)
 
 
 def join_parts(parts: Sequence[PartFile]) -> Checkpoint:

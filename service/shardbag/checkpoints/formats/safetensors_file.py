@@ -39,17 +39,20 @@ def read_safetensors(path: Path) -> PartFile:
             pass
     except SafetensorError as error:
         raise InvalidModel(f"{path} is a truncated or damaged safetensors file: {error}") from None
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    metadata = header.pop("__metadata__", None) or {}
-    tensors = [_tensor(source, data_start, name, entry) for name, entry in header.items()]
+    try:
+        with source.open() as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), source.size)))
+            data_start = file.tell()
+        metadata = header.pop("__metadata__", None) or {}
+        tensors = [_tensor(source, data_start, name, entry) for name, entry in header.items()]
+    except (ValueError, TypeError, RecursionError) as error:  # The library takes other forms too.
+        raise InvalidModel(f"{path} is a safetensors file with a damaged header: {error}") from None
     offsets = _offsets(path, metadata[_SHARDING], tensors) if _SHARDING in metadata else {}
     return PartFile(path, tensors, offsets, metadata, path.stat().st_size - data_start)
 
 
 def _tensor(source: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
-    shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
+    shape, dtype = sizes(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
     offset = data_start + entry["data_offsets"][0]
     dim = math.prod(shape[1:])
     return Tensor(name, shape, dtype, lambda: source.matrix(offset, dtype, dim, (dim, 1)))
@@ -59,7 +62,7 @@ def _offsets(path: Path, text: str, tensors: list[Tensor]) -> dict[str, tuple[in
     try:
         listed = json.loads(text)
         return {t.name: sizes(listed[t.name]["saved_offsets"]) for t in tensors if t.name in listed}
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise InvalidModel(
             f"{path} is damaged: its {_SHARDING} does not say where its tensors belong"
         ) from None

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from shardbag.base.errors import InvalidModel
 from shardbag.checkpoints.tensors import MatrixReader, Tensor, unreadable
 
+PART_IS_MISSING = "a rank's part is missing"
+
 
 class Tile(NamedTuple):
     """A rectangle cut from a larger tensor. `offsets` is where its first value belongs."""
@@ -90,6 +92,6 @@ def _cover_problem(shape: tuple[int, ...], boxes: list[_Box]) -> str | None:
     if held != height * width:
         return (
             f"has only {held:,} of its {height * width:,} values in the checkpoint; "
-            "a rank's part is missing"
+            f"{PART_IS_MISSING}"
         )
     return None

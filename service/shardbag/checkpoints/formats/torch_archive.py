@@ -6,14 +6,14 @@ import struct
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardbag.base.errors import InvalidModel
-from shardbag.checkpoints.formats.pickles import NeedsTrust, kind, unpickle
-from shardbag.checkpoints.tensors import SourceFile
+from shardbag.checkpoints.formats.pickles import NeedsTrust, kind, sizes, text, unpickle
+from shardbag.checkpoints.tensors import FileWindow, SourceFile
 
 _ZIP = b"PK\x03\x04"
 _LEGACY = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -80,8 +80,10 @@ def explaining_damage(path: Path) -> Iterator[None]:
 def load(source: SourceFile, start: int = 0, size: int | None = None) -> Any:
     """The object that is saved in a file, or in part of one. Its storages are `Storage`s."""
     with source.open() as file:
-        size = file.seek(0, io.SEEK_END) if size is None else size
-        window = _Window(file, start, size)
+        size = source.size if size is None else size
+        if start + size > source.size:
+            raise EOFError(f"it ends before byte {start + size:,}")
+        window = FileWindow(lambda: nullcontext(file), start, size)
         if window.read(len(_ZIP)) != _ZIP:
             file.seek(start)
             return _load_legacy(source, file, start + size)
@@ -97,6 +99,8 @@ def load(source: SourceFile, start: int = 0, size: int | None = None) -> Any:
             window.seek(entry.header_offset)
             name_and_extra = _RECORD_HEADER.unpack(window.read(_RECORD_HEADER.size))
             first = start + window.tell() + sum(name_and_extra)
+            if first + entry.file_size > start + size:
+                raise zipfile.BadZipFile(f"its record {entry.filename!r} is cut short")
             record = ByteRange(source, first, entry.file_size, entry.CRC)
             records[entry.filename.partition("/")[2]] = record
         return _load_records(source.path, file, records)
@@ -127,7 +131,7 @@ def _load_records(path: Path, file: BinaryIO, records: dict[str, ByteRange]) -> 
         return file.read(records[name].size)
 
     def storage(key: Any) -> Storage:
-        return _storage(key, records[f"data/{key[2]}"])
+        return _storage(key, records[f"data/{text(key[2])}"])
 
     if "byteorder" in records:
         _check_byte_order(path, content("byteorder") == b"little")
@@ -145,13 +149,13 @@ def _load_legacy(source: SourceFile, file: BinaryIO, end: int) -> Any:
             return key[1]
         if key[5] is not None:
             raise ValueError("it has views of storages, which only torch before 0.4 wrote")
-        return storages.setdefault(key[2], _storage(key))
+        return storages.setdefault(text(key[2]), _storage(key))
 
     _magic, _version, system = (unpickle(file) for _ in range(3))
     _check_byte_order(source.path, system["little_endian"])
     saved = unpickle(file, storage)
     for key in unpickle(file):
-        found = storages[key]
+        found = storages[text(key)]
         count = int.from_bytes(file.read(8), "little")
         found.record = ByteRange(source, file.tell(), found.count * found.itemsize)
         if count != found.count or file.seek(found.record.size, io.SEEK_CUR) > end:
@@ -161,7 +165,8 @@ def _load_legacy(source: SourceFile, file: BinaryIO, end: int) -> Any:
 
 def _storage(key: Any, record: ByteRange | None = None) -> Storage:
     dtype, itemsize = _STORAGES.get(kind(key[1]), (kind(key[1]), 1))
-    return Storage(dtype, itemsize, int(key[4]), record)
+    [count] = sizes([key[4]])
+    return Storage(dtype, itemsize, count, record)
 
 
 def _check_byte_order(path: Path, is_little_endian: bool) -> None:
@@ -176,33 +181,10 @@ def _decompressed(path: Path, archive: zipfile.ZipFile) -> SourceFile:
     copy = tempfile.NamedTemporaryFile(prefix="shardbag-")  # noqa: SIM115
     try:
         with zipfile.ZipFile(copy, "w") as plain:
-            for name in archive.namelist():
+            for name in dict.fromkeys(archive.namelist()):
                 with archive.open(name) as old, plain.open(name, "w", force_zip64=True) as new:
                     shutil.copyfileobj(old, new)
         copy.flush()
     except OSError as error:
         raise InvalidModel(f"cannot decompress {path} into {copy.name}: {error}") from error
     return SourceFile(path, copy)
-
-
-class _Window(io.RawIOBase):
-    """A range of a file, read as a file: a distributed checkpoint has many archives in one."""
-
-    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := (0, self._at, self._size)[whence] + offset) < 0:
-            raise OSError("an offset is before its start")
-        self._at = at
-        return at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._at, 0)
-        self._file.seek(self._start + self._at)
-        data = self._file.read(left if size < 0 else min(size, left))
-        self._at += len(data)
-        return data

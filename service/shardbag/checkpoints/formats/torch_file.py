@@ -1,6 +1,5 @@
 """Finds the tensors in a file from `torch.save`, without running any of it. Needs no torch."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,11 @@ from shardbag.checkpoints.formats.pickles import NeedsTrust, StandIn, attributes
 from shardbag.checkpoints.formats.torch_archive import explaining_damage, load
 from shardbag.checkpoints.formats.torch_tensors import NOT_A_TENSOR, tensor_from
 from shardbag.checkpoints.tensors import SourceFile, Tensor, unreadable
+
+_SEARCHED = (StandIn, dict, list, tuple)
+# A search may take steps in proportion to the file's size. A step is a character of a name.
+_STEPS_PER_BYTE = 256
+_STEPS_PER_VISIT = 256
 
 
 def read_torch(path: Path, trust_pickle: bool) -> RankFile:
@@ -33,16 +37,53 @@ def read_torch(path: Path, trust_pickle: bool) -> RankFile:
 
 
 def _read(source: SourceFile) -> RankFile:
-    saved = RankFile(source.path, {})
     with explaining_damage(source.path):
         content = load(source)
         _refuse_model_parallel(source.path, content)
-        for name, value in _leaves(content, ()):
-            if found := _saved_tensor(name, value):
-                if name in saved.tensors:
-                    raise InvalidModel(f"{source.path} holds two tensors named {name!r}")
-                saved.tensors[name] = found
-    return saved
+        search = _Search(source)
+        if isinstance(content, _SEARCHED):
+            search.visit(content, ())
+    return RankFile(source.path, search.tensors)
+
+
+class _Search:
+    """Finds the tensors in nested containers, of which a pickle may use one in many places."""
+
+    def __init__(self, source: SourceFile) -> None:
+        self.tensors: dict[str, Tensor | Sharded] = {}
+        self._path, self._steps_left = source.path, 2**18 + _STEPS_PER_BYTE * source.size
+        self._without_tensors: set[tuple[int, bool]] = set()
+
+    def visit(self, value: Any, path: tuple[str, ...]) -> None:
+        if isinstance(value, StandIn) and value.items:  # a subclass of dict or list
+            value = value.items
+        self._steps_left -= _STEPS_PER_VISIT + len(path) + sum(map(len, path))
+        if self._steps_left < 0:
+            raise ValueError("it repeats its values far more often than a checkpoint does")
+        if not isinstance(value, StandIn):
+            self._visit_items(value, path)
+        elif "_modules" not in attributes(value):
+            self._add(".".join(path) or "weight", value)
+        # Lightning keeps the constructor's arguments, modules too, beside the real state dict.
+        elif "hyper_parameters" not in path:
+            raise NeedsTrust(value.origin)
+
+    def _visit_items(self, container: Any, path: tuple[str, ...]) -> None:
+        place, before = (id(container), "hyper_parameters" in path), len(self.tensors)
+        if place in self._without_tensors:
+            return
+        self._steps_left -= len(container)
+        for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+            if isinstance(item, _SEARCHED):
+                self.visit(item, (*path, str(key)))
+        if len(self.tensors) == before:
+            self._without_tensors.add(place)
+
+    def _add(self, name: str, value: StandIn) -> None:
+        if found := _saved_tensor(name, value):
+            if name in self.tensors:
+                raise InvalidModel(f"{self._path} holds two tensors named {name!r}")
+            self.tensors[name] = found
 
 
 def _refuse_model_parallel(path: Path, content: Any) -> None:
@@ -62,16 +103,3 @@ def _saved_tensor(name: str, value: Any) -> Tensor | Sharded | None:
     if isinstance(value, StandIn) and name.endswith(".weight"):
         return unreadable(name, (), "", NOT_A_TENSOR)
     return None
-
-
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, StandIn) and value.items:  # a subclass of dict or list
-        value = value.items
-    if isinstance(value, dict | list | tuple):
-        for key, item in dict(value).items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*path, str(key)))
-    elif not isinstance(value, StandIn) or "_modules" not in attributes(value):
-        yield ".".join(path) or "weight", value
-    # Lightning keeps the constructor's arguments, modules too, beside the real state dict.
-    elif "hyper_parameters" not in path:
-        raise NeedsTrust(value.origin)

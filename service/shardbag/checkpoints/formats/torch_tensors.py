@@ -1,5 +1,6 @@
 """Tells from a pickle's stand-ins which tensor torch would have rebuilt."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from shardbag.checkpoints.tensors import MatrixReader, Tensor, unreadable
 
 NOT_A_TENSOR = "was saved as a Python object, such as a NumPy array; save it as a tensor"
 _NOT_DENSE = "is not stored as plain dense values; save `tensor.to_dense().clone()`"
+# Strides can make a few saved values into any number of them, which an import would then write.
+_MAX_REPEATED_VALUES = 2**22
 
 
 def tensor_from(name: str, value: Any) -> Tensor | None:
@@ -19,7 +22,8 @@ def tensor_from(name: str, value: Any) -> Tensor | None:
     args = value.args
     match kind(value):
         case "_rebuild_tensor" | "_rebuild_tensor_v2":
-            return _dense(name, args[0], args[1], sizes(args[2]), sizes(args[3]), any(args[6:]))
+            [offset] = sizes([args[1]])
+            return _dense(name, args[0], offset, sizes(args[2]), sizes(args[3]), any(args[6:]))
         case "_rebuild_parameter" | "_rebuild_parameter_with_state":
             return tensor_from(name, args[0])
         case "_rebuild_from_type_v2":
@@ -74,6 +78,11 @@ def _dense(
     record = storage.record
     if record is None or (all(shape) and not 0 <= offset <= last < storage.count):
         raise ValueError(f"{name!r} lies outside its saved values")
+    if math.prod(shape) > max(storage.count, _MAX_REPEATED_VALUES):
+        problem = f"is expanded from {storage.count:,} saved values; save `tensor.clone()`"
+        return unreadable(name, shape, storage.dtype, problem)
+    # Along an axis of one value, a stride is never taken, and may be anything.
+    strides = tuple(step * (size > 1) for size, step in zip(shape, strides, strict=True))
 
     def open_rows() -> MatrixReader:
         if record.size != storage.count * storage.itemsize or not record.is_intact():
