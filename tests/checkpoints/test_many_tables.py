@@ -99,7 +99,7 @@ def assert_linear(tmp_path, steps):
     """`steps` gives each step's name and work, for a folder and the names of some tables."""
     counts = {}
     # The first round pays for imports and caches.
-    for count in 2, FEW, MANY:
+    for count in 4, FEW, MANY:
         (folder := tmp_path / str(count)).mkdir()
         counts[count] = {name: lines_run(work) for name, work in steps(folder, names_of(count))}
     growth = {name: counts[MANY][name] / few for name, few in counts[FEW].items()}

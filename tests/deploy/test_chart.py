@@ -121,7 +121,9 @@ def test_a_cache_without_a_size_requests_nothing():
 
 @pytest.mark.parametrize("has_cache", [False, True])
 def test_a_volume_gets_a_cache_only_if_asked(has_cache):
-    shard, volumes = shard_pod(CLAIM, {"model": {"cache": {"forVolume": True}}} if has_cache else {})
+    shard, volumes = shard_pod(
+        CLAIM, {"model": {"cache": {"forVolume": True}}} if has_cache else {}
+    )
     mounts = {mount["name"] for mount in shard["volumeMounts"]}
     assert mounts == set(volumes) == {"tmp", "models"} | ({"cache"} if has_cache else set())
     assert ("--cache-dir=/cache" in shard["args"]) == has_cache
@@ -215,7 +217,9 @@ def test_alerts_link_to_a_published_runbook():
 
 
 def test_short_lived_certificates_can_be_warned_of_later():
-    assert alerts(certificateHours=4)["ShardbagCertificateExpiring"]["expr"].endswith("< 4 * 3600\n")
+    assert alerts(certificateHours=4)["ShardbagCertificateExpiring"]["expr"].endswith(
+        "< 4 * 3600\n"
+    )
 
 
 def test_the_charts_dashboards_are_up_to_date():

@@ -80,6 +80,17 @@ def test_shards_land_on_gpu_nodes_with_the_replicas_of_a_slot_apart(release):
     assert "Insufficient nvidia.com/gpu" in why_unscheduled(release, "ctr-b-0-1")
 
 
+def test_shards_land_where_their_cache_fits(release):
+    model = {"cache": {"size": "200Gi", "forVolume": True}}
+    release.add_node(disk="100Gi")
+    release.upgrade({"model": model, "shards": {"replicas": 1}})
+    assert "Insufficient ephemeral-storage" in why_unscheduled(release, "ctr-a-0-0")
+
+    large = release.add_node(disk="1Ti")
+    release.settle()
+    assert [pod["spec"]["nodeName"] for pod in release.pods("shard").values()] == [large] * 2
+
+
 def test_an_upgrade_never_leaves_a_slot_or_the_routers_uncovered(installed):
     def check(pods):
         ready = [name for name, pod in pods.items() if is_ready(pod)]
