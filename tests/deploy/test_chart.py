@@ -126,7 +126,8 @@ def test_a_volume_gets_a_cache_only_if_asked(has_cache):
     )
     mounts = {mount["name"] for mount in shard["volumeMounts"]}
     assert mounts == set(volumes) == {"tmp", "models"} | ({"cache"} if has_cache else set())
-    assert ("--cache-dir=/cache" in shard["args"]) == has_cache
+    flags = [word for word in shard["args"] if word.startswith("--cache")]
+    assert flags == (["--cache-dir=/cache", "--cache-volume"] if has_cache else [])
 
 
 def test_an_upgrade_that_reuses_a_releases_values_lacks_the_newer_ones():

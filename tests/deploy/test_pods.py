@@ -82,6 +82,19 @@ def test_logs_are_json(cluster):
         assert first["process"] == ("router" if slot is None else f"shard {slot}")
 
 
+def test_a_volume_is_served_from_the_cache_if_asked(tmp_path):
+    values = {
+        "model": {"cache": {"forVolume": True}},
+        "shards": {"replicas": 1, "groups": [{"name": "a", "count": 1}]},
+        "router": {"replicas": 1},
+    }
+    MODEL.write(tmp_path / "ctr")
+    with LocalPods(render(CLAIM, values), tmp_path, claims={"models": tmp_path}).started() as pods:
+        with shardbag.Client(routers(pods, "ctr")[0], timeout=60) as client:
+            MODEL.check(client.lookup(*REQUEST), *REQUEST)
+        assert list((pods.pods["ctr-a-0-0"].folder / "cache").iterdir())
+
+
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
     """The Secret that opens a real S3 server."""

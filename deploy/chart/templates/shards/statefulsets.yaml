@@ -67,6 +67,9 @@ spec:
             {{- if $hasCache }}
             - --cache-dir=/cache
             {{- end }}
+            {{- if and $cache.forVolume (not $model.url) }}
+            - --cache-volume
+            {{- end }}
             - --index={{ $slot }}
             {{- range include "shardbag.planArgs" $group | splitList " " }}
             - {{ include "shardbag.literal" . }}
