@@ -36,8 +36,10 @@ bench: .venv/.installed-dev
 bench-triton: .venv/triton/.installed
 	$(BIN)/python -m benchmarks.compare --triton
 
+# It needs HAProxy and SeaweedFS, which the deployment tests' script installs.
 soak: .venv/.installed-dev
-	$(BIN)/python -m benchmarks.soak
+	tests/deploy/run --version
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m benchmarks.soak
 
 test-deploy: .venv/.installed-dev
 	tests/deploy/run

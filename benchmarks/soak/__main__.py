@@ -6,6 +6,8 @@ from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Row, positive
+from benchmarks.soak.balancer import behind_haproxy
+from benchmarks.soak.certificates import renewed_certificates
 from benchmarks.soak.faults import random_faults
 from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.neighbours import neighbours
@@ -19,6 +21,8 @@ PARTS = {
     "outage": outage,
     "overload": overload,
     "versions": changing_versions,
+    "certificates": renewed_certificates,
+    "balancer": behind_haproxy,
     "neighbours": neighbours,
 }
 
@@ -33,6 +37,7 @@ def main() -> None:
         ("--outage-seconds", 30, "with no replica of a shard"),
         ("--overload-seconds", 10, "of each case"),
         ("--version-seconds", 60, "of updates, swaps, rollbacks and restarts"),
+        ("--network-seconds", 45, "of certificate renewals, and of faults behind HAProxy"),
         ("--deadline", 0.5, "seconds for each request in the overload"),
     ):
         flags.add_argument(name, type=positive(float), default=default, help=text)

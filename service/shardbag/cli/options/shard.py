@@ -64,7 +64,9 @@ class ShardOptions:
     kernel: Annotated[KernelChoice, option("kernel", "What pools them.", _SHARDS)] = "auto"
     threads: Annotated[
         int | None,
-        option("threads", "Threads that pool; by default one a core.", _SHARDS, min=1, max=1024),
+        option(
+            "threads", "Threads that pool; by default one a usable core.", _SHARDS, min=1, max=1024
+        ),
     ] = None
     cache_dir: Annotated[
         Path | None, option("cache-dir", "Where rows from s3:// are kept on this machine.", _SHARDS)
