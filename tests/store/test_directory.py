@@ -74,8 +74,8 @@ def test_what_is_no_model_directory_is_explained(tmp_path, path, message):
 
 
 def test_a_url_is_not_taken_for_a_folder():
-    with pytest.raises(InvalidModel, match="must be a local path or an s3:// URL"):
-        ModelDirectory("gs://bucket/ctr")
+    with pytest.raises(InvalidModel, match="must be a local path or an s3://, gs:// or az:// URL"):
+        ModelDirectory("ftp://bucket/ctr")
 
 
 def test_writers_at_once_each_get_a_version_of_one_model(tmp_path):

@@ -2,23 +2,28 @@
 
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidModel
 from shardbag.model.line import Line
+from shardbag.model.model import UNDERSTOOD
+from shardbag.store.backends.failures import skip_unusable
 from shardbag.store.backends.interface import Files
-from shardbag.store.manifest import FORMAT, decode_line, decode_signed, encode_line, signed
+from shardbag.store.manifest import VersionId as VersionId
+from shardbag.store.signed import (
+    FORMAT,
+    decode_line,
+    decode_signed,
+    encode_line,
+    field_of,
+    invalid_field,
+    items_of,
+    signed,
+)
 
 _FOLDER = "activations"
-
-
-class VersionId(NamedTuple):
-    """Names one version. The number alone does not: deleting its folder frees it for another."""
-
-    number: int
-    uid: str
-    """Empty if its manifest cannot be read."""
 
 
 class Activation(NamedTuple):
@@ -93,19 +98,38 @@ class ActivationLog:
         content = signed({"format": FORMAT, "requires": [], "uid": uuid.uuid4().hex} | fields)
         return self._files.create(_name(record.number), content)
 
+    def replaced_within(
+        self, seconds: float, latest: ActivationRecord
+    ) -> Iterator[ActivationRecord]:
+        """The records before `latest` that were still in effect that long ago, or since."""
+        for number in range(latest.number - 1, 0, -1):
+            with skip_unusable():
+                if self._files.age(_name(number + 1)) >= seconds:
+                    return
+                yield self._read(number)
+
     def _read(self, number: int) -> ActivationRecord:
         text = self._files.read(_name(number))
         try:
-            fields = decode_signed(text)
-            retired, uid = tuple(fields["retired"]), fields.get("pinned_uid", "")
-            line = decode_line(fields["pinned_line"]) if "pinned_line" in fields else None
-            pinned, kept = fields["pinned"], tuple(fields.get("kept", ()))
-            return ActivationRecord(number, fields["epoch"], pinned, retired, uid, kept, line)
-        except (InvalidModel, KeyError) as error:
+            return decode_record(number, text)
+        except InvalidModel as error:
             raise InvalidModel(
                 f"cannot use {self._files.describe(_name(number))}: {error}; "
                 "restore or remove it, then run `shardbag activate`"
             ) from None
+
+
+def decode_record(number: int, text: bytes) -> ActivationRecord:
+    fields = {"pinned_uid": "", "kept": []} | decode_signed(text, UNDERSTOOD)
+    epoch, pinned = field_of(fields, "epoch", int), field_of(fields, "pinned", (int, type(None)))
+    if epoch < 0:
+        raise invalid_field("epoch")
+    if pinned is not None and pinned < 1:
+        raise invalid_field("pinned")
+    retired, kept = items_of(fields, "retired", int), items_of(fields, "kept", str)
+    uid = field_of(fields, "pinned_uid", str)
+    line = decode_line(fields["pinned_line"]) if "pinned_line" in fields else None
+    return ActivationRecord(number, epoch, pinned, retired, uid, kept, line)
 
 
 def _name(number: int) -> str:

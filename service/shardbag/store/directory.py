@@ -5,25 +5,27 @@ import re
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shardbag.base.errors import InvalidModel, error_prefix
+from shardbag.base.errors import InvalidModel
 from shardbag.model.id_map import IdMap
 from shardbag.model.line import Line
 from shardbag.model.schema import Schema
 from shardbag.store.activations import Activation, ActivationLog, ActivationRecord, VersionId
+from shardbag.store.backends.failures import StoreUnavailable, skip_unusable
 from shardbag.store.backends.interface import open_files
+from shardbag.store.backends.manifest_cache import ManifestCache, UnusableManifest
 from shardbag.store.blocks import blocks_of, check_size
 from shardbag.store.datafile import DataFileWriter, PackedRows, TensorToWrite, full_tensors
 from shardbag.store.keyed.layout import SortedRows
 from shardbag.store.manifest import MANIFEST as MANIFEST
-from shardbag.store.manifest import Manifest, decode_manifest, encode_manifest, requirements
+from shardbag.store.manifest import Manifest, encode_manifest, requirements
 from shardbag.store.packing import pack_fallback_rows
 
-_MAX_SPARE_MANIFESTS = 1024
+_NUMBER = re.compile(r"[1-9][0-9]*")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Lineage:
     is_behind: bool = False
     same_rows_as: Manifest | None = None
     """For a compaction: the version that it folds, whose line it stays in."""
+    short_updates: bool = False
+    """For an import. All other versions inherit it."""
 
 
 def line_of_chain(chain: Sequence[Manifest], before: Line | None = None) -> Line:
@@ -50,14 +54,19 @@ def line_of_chain(chain: Sequence[Manifest], before: Line | None = None) -> Line
 class ModelDirectory:
     """The numbered versions of one model, on a disk or in a bucket.
 
-    Each call sees what is there now. Only what is immutable is remembered, by uid.
+    Each call sees what is there now, but downloads and decodes no manifest that it still has.
     """
 
-    def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
-        """`cache_dir` is where rows from object storage are kept."""
-        self.files = open_files(path, cache_dir)
+    def __init__(
+        self, path: str | Path, cache_dir: str | Path | None = None, cache_volume: bool = False
+    ) -> None:
+        """`cache_dir` keeps rows from object storage and, with `cache_volume`, from a folder."""
+        self.files = open_files(path, cache_dir, cache_volume)
         self.records = ActivationLog(self.files)
-        self._by_uid: dict[str, Manifest] = {}
+        self._manifests = ManifestCache(self.files)
+        self._model_id: str | None = None
+        self._last_chain: list[Manifest] = []
+        """Only keeps its manifests in the cache, as the next chain is mostly the same."""
 
     def __str__(self) -> str:
         return self.files.describe()
@@ -68,7 +77,10 @@ class ModelDirectory:
 
     def manifest(self, version: int) -> Manifest:
         manifest = self._read(version)
-        first = self._first_readable() or manifest
+        if manifest.model_id == self._model_id:
+            return manifest
+        first = self._first_readable(self.numbers()) or manifest
+        self._model_id = first.model_id
         if manifest.model_id != first.model_id:
             raise InvalidModel(
                 f"{self.files.describe(str(version))} belongs to another model "
@@ -82,6 +94,8 @@ class ModelDirectory:
             newest = self._newest_version()
             try:
                 return self.manifest(newest.number)
+            except StoreUnavailable:
+                raise
             except InvalidModel:
                 if self._find_newest() == newest:  # Else it was replaced and pruned meanwhile.
                     raise
@@ -105,8 +119,12 @@ class ModelDirectory:
                 pinned = self.whole_chain(version, last)[-1]
                 number, uid, line = version, pinned.uid, self._whole_line(pinned, self.numbers())
             pin = version, last.retired, "" if version is None else uid, last.kept, line
-            if self.records.append(ActivationRecord(last.number + 1, last.epoch + 1, *pin)):
+            if not self.records.append(ActivationRecord(last.number + 1, last.epoch + 1, *pin)):
+                continue
+            if version is None or self.files.exists(f"{version}/{MANIFEST}"):
                 return Activation(last.epoch + 1, number, version is not None, uid, last.kept)
+            # On a full disk, a prune has to remove a version before it can record that.
+            self.records.append(replace(last, number=last.number + 2, epoch=last.epoch + 2))
 
     def line_of(self, manifest: Manifest) -> Line:
         """As far as this version. Where no line is recorded, a full version starts one."""
@@ -120,8 +138,7 @@ class ModelDirectory:
         while chain[-1].parent is not None:
             chain.append(self._parent(chain[-1]))
         chain.reverse()
-        if len(self._by_uid) > len(chain) + _MAX_SPARE_MANIFESTS:
-            self._by_uid = {link.uid: link for link in chain[:-1]}
+        self._last_chain = chain.copy()
         return chain
 
     def check_size(self, manifest: Manifest) -> None:
@@ -146,18 +163,22 @@ class ModelDirectory:
         rows: PackedRows,
         id_maps: Mapping[str, IdMap] = {},
         keyed: Mapping[str, SortedRows] = {},
+        short_updates: bool = False,
     ) -> Manifest:
         """Add the next version, streaming its rows. On any failure, nothing is added.
 
         `keyed` has the keyed tables, and `rows` gives all others.
         Writers may run at once: each gets a number of its own, in the order in which they finish.
         """
+        if not isinstance(short_updates, bool):
+            raise InvalidModel(f"short_updates must be True or False, not {short_updates!r:.80}")
         for table in schema.tables:
             if not all(math.isfinite(w) for weights in table.position_weights for w in weights):
                 raise InvalidModel(f"table {table.name!r}: a position weight is not finite")
             if table.keyed:
                 pack_fallback_rows(table)  # Refuses what the table's dtype cannot hold.
-        return self.append(schema, full_tensors(schema, rows, id_maps, keyed), Lineage)
+        tensors = full_tensors(schema, rows, id_maps, keyed)
+        return self.append(schema, tensors, lambda: Lineage(short_updates=short_updates))
 
     def append(
         self, schema: Schema, tensors: Sequence[TensorToWrite], lineage: Callable[[], Lineage]
@@ -168,7 +189,7 @@ class ModelDirectory:
         been added since, so its answer still holds.
         """
         self._refuse_version_folder()
-        self._identity()  # Fail before the long write, not after it.
+        self._identity(self.numbers())  # Fail before the long write, not after it.
         uid = uuid.uuid4().hex
         file = f"rows-{uid}.safetensors"
         writer = DataFileWriter(tensors)
@@ -177,10 +198,11 @@ class ModelDirectory:
             while True:
                 # A pinned number stays taken, even if its folder was deleted.
                 version = max([*(numbers := self.numbers()), self._pinned_number()]) + 1
-                model_id, name = self._identity()
+                model_id, name = self._identity(numbers)
                 chosen = lineage()
                 parent, source = chosen.parent, chosen.same_rows_as or chosen.parent
                 line = self._whole_line(source, numbers) if source else Line(uid, ())
+                is_short = (source or chosen).short_updates
                 manifest = Manifest(
                     model_id=model_id,
                     name=name,
@@ -194,6 +216,8 @@ class ModelDirectory:
                     requires=requirements(schema, is_update=parent is not None),
                     is_behind=chosen.is_behind,
                     line=line.with_version(version),
+                    short_updates=is_short,
+                    tables_from=_full_version(parent) if parent and is_short else None,
                 )
                 if draft.commit(version, encode_manifest(manifest)):
                     return manifest
@@ -209,8 +233,9 @@ class ModelDirectory:
         """Its line with the later versions too, all of which the last of them lists."""
         line, others = self.line_of(member), list[Line]()
         for number in reversed(numbers[bisect_right(numbers, member.version) :]):
+            others = [other for other in others if other.first <= number]
             if not any(other.has(number) for other in others):
-                with suppress(InvalidModel):
+                with skip_unusable():
                     others.append(self.line_of(self._read(number)))
                     if others[-1].uid == line.uid:
                         return line.with_runs(others[-1].runs)
@@ -223,8 +248,8 @@ class ModelDirectory:
             try:
                 if version := next(filter(None, map(self._as_newest, reversed(numbers))), None):
                     return version
-            except InvalidModel:
-                if self.numbers() == numbers:
+            except InvalidModel as error:
+                if isinstance(error, StoreUnavailable) or self.numbers() == numbers:
                     raise
             else:
                 if self.numbers() == numbers:  # Else a prune may have removed what we listed.
@@ -232,22 +257,19 @@ class ModelDirectory:
 
     def _as_newest(self, version: int) -> VersionId | None:
         """None if it cannot be the newest."""
-        if not self.files.exists(name := f"{version}/{MANIFEST}"):
-            return None
-        text = self.files.read(name)
         try:
-            manifest = decode_manifest(text)
-        except InvalidModel:
+            manifest = self._manifests.read(version)
+        except UnusableManifest:
             return VersionId(version, "")  # Falling back in silence would hide the damage.
-        return None if manifest.is_behind else VersionId(version, manifest.uid)
+        return None if manifest is None or manifest.is_behind else manifest.id
 
     def _uid_of(self, version: int) -> str:
-        with suppress(InvalidModel):
+        with skip_unusable():
             return self._read(version).uid
         return ""
 
     def _pinned_number(self) -> int:
-        with suppress(InvalidModel):  # A damaged record must not keep new versions out.
+        with skip_unusable():  # A damaged record must not keep new versions out.
             return self.records.latest().pinned or 0
         return 0
 
@@ -277,50 +299,50 @@ class ModelDirectory:
 
     def _parent(self, child: Manifest) -> Manifest:
         assert child.parent and child.parent_version
-        if known := self._by_uid.get(child.parent):
-            return known
-        problem = f"version {child.version} is a row update of version {child.parent_version}"
-        with error_prefix(f"{problem}:"):
-            parent = self._read(child.parent_version)
+        if (parent := self._manifests.known(VersionId(child.parent_version, child.parent))) is None:
+            try:
+                parent = self._read(child.parent_version)
+            except InvalidModel as error:
+                raise type(error)(f"{_builds_on(child)}: {error}") from None
         if parent.uid != child.parent or parent.schema != child.schema:
-            raise InvalidModel(f"{problem}, but {self} holds another version under that number")
-        # One copy of the schema for the whole chain.
-        self._by_uid[parent.uid] = parent = replace(parent, schema=child.schema)
+            raise InvalidModel(
+                f"{_builds_on(child)}, but {self} holds another version under that number"
+            )
         return parent
 
     def numbers(self) -> list[int]:
         """Every number that is taken, also by a folder that is still being copied in."""
-        return sorted(
-            int(name) for name in self.files.entries() if re.fullmatch(r"[1-9][0-9]*", name)
-        )
+        return sorted(map(int, filter(_NUMBER.fullmatch, self.files.entries())))
 
     def _read(self, version: int) -> Manifest:
-        name = f"{version}/{MANIFEST}"
-        text = self.files.read(name)
-        with error_prefix(f"cannot use {self.files.describe(name)}:"):
-            manifest = decode_manifest(text)
-        if manifest.version != version:
-            raise InvalidModel(
-                f"{self.files.describe(name)} is that of version {manifest.version}: "
-                "a version's folder cannot be renamed, or copied to another number"
-            )
+        if (manifest := self._manifests.read(version)) is None:
+            raise self._manifests.missing(version)
         return manifest
 
-    def _first_readable(self) -> Manifest | None:
+    def _first_readable(self, numbers: list[int]) -> Manifest | None:
         """The oldest version says which model this is. Damage to it must not block later ones."""
-        for version in self.numbers():
-            with suppress(InvalidModel):
+        for version in numbers:
+            with skip_unusable():
                 return self._read(version)
         return None
 
-    def _identity(self) -> tuple[str, str]:
+    def _identity(self, numbers: list[int]) -> tuple[str, str]:
         """The model id and name for a new version."""
-        first = self._first_readable()
+        first = self._first_readable(numbers)
         if not first and (versions := self.versions()):
             # Raises why it is unreadable, unless another writer has only just added it.
-            first = self._read(versions[0])
+            first = self._first_readable(versions) or self._read(versions[0])
         return (first.model_id, first.name) if first else (uuid.uuid4().hex, self.files.name)
 
     def _refuse_version_folder(self) -> None:
         if self.files.name.isdigit() and self.files.exists(MANIFEST):
             raise InvalidModel(f"{self} is one version of a model; give the folder above it")
+
+
+def _builds_on(update: Manifest) -> str:
+    return f"version {update.version} is a row update of version {update.parent_version}"
+
+
+def _full_version(member: Manifest) -> VersionId | None:
+    """The start of its chain, if it is that or names it."""
+    return member.id if member.parent is None else member.tables_from

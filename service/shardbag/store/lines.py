@@ -1,7 +1,6 @@
 """Finds a model directory's lines of versions, keeps one in service, and goes back to one."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from shardbag.base.errors import InvalidModel
 from shardbag.model.line import Line
 from shardbag.store.activations import VersionId
+from shardbag.store.backends.failures import skip_unusable
 from shardbag.store.directory import Lineage, ModelDirectory
 from shardbag.store.manifest import Manifest
 
@@ -23,14 +23,17 @@ class LineHead(NamedTuple):
 def line_heads(directory: ModelDirectory) -> Iterator[LineHead]:
     """The newest line first. It reads about one manifest of each, and skips unusable ones."""
     done: list[Line] = []
+    done_uids: set[str] = set()
     known = {line.uid: line for line in filter(None, [directory.records.latest().pinned_line])}
     for number in reversed(directory.numbers()):
+        done = [line for line in done if line.first <= number]
         if any(line.has(number) for line in done):
             continue
-        with suppress(InvalidModel):
+        with skip_unusable():
             line = directory.line_of(manifest := directory.manifest(number))
             line = known[line.uid] = line.with_runs(known.get(line.uid, line).runs)
-            if not manifest.is_behind and all(line.uid != each.uid for each in done):
+            if not manifest.is_behind and line.uid not in done_uids:
+                done_uids.add(line.uid)
                 done.append(line)
                 yield LineHead(line, VersionId(number, manifest.uid))
 

@@ -3,25 +3,38 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.names import first_repeated
 from shardbag.model.keyed import Keyed
 from shardbag.model.keys import directory_bits
 from shardbag.model.line import Line
 from shardbag.model.model import UNDERSTOOD
 from shardbag.model.schema import Schema, Table
+from shardbag.store.signed import (
+    FORMAT,
+    decode_line,
+    decode_signed,
+    encode_line,
+    field_of,
+    invalid_field,
+    items_of,
+    lists_of,
+    signed,
+)
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 # The integer kernels read a little past the last row, which would crash at the end of a mapping.
 SPARE_BYTES = 128
 ID_BYTES = 8
 # Where data files lie that were written before their version had a number.
 DATA_FOLDER = "data"
+# An entry of `requires` that concerns only those who read the file, so routers never see it.
+_SHORT_UPDATES = "short_updates"
 
 # Spelled out, so that a new field of Manifest or Table cannot change the format by accident.
 _MANIFEST_FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -67,8 +80,19 @@ PARTS = {
     "deleted_keys": "deleted_keys",
 }
 
+# All manifests with the same tables share one schema, for as long as anything refers to it.
+_schemas = WeakValueDictionary[bytes, Schema]()
 
-@dataclass(frozen=True)
+
+class VersionId(NamedTuple):
+    """Names one version. The number alone does not: deleting its folder frees it for another."""
+
+    number: int
+    uid: str
+    """Empty if its manifest cannot be read."""
+
+
+@dataclass(frozen=True, slots=True)
 class Extent:
     """A run of bytes in the data file, and the CRC-32 of each block from its start on."""
 
@@ -123,6 +147,14 @@ class Manifest:
     format: int = FORMAT
     line: Line | None = None
     """With this version and all earlier ones in it. Release 0.1.0 recorded none."""
+    short_updates: bool = False
+    """Whether the row updates that follow it leave their unchanged tables out of the manifest."""
+    tables_from: VersionId | None = None
+    """For such a short update: the full version whose manifest has the tables."""
+
+    @property
+    def id(self) -> VersionId:
+        return VersionId(self.version, self.uid)
 
     @property
     def data_path(self) -> str:
@@ -158,127 +190,141 @@ def encode_manifest(manifest: Manifest) -> bytes:
     }
     if manifest.line:
         fields["line"] = encode_line(manifest.line)
-    return signed(fields | {"tables": [_entry(table, data) for table in manifest.schema.tables]})
+    if manifest.short_updates:
+        fields["short_updates"] = True
+    parts = _extents_by_table(data)
+    if source := manifest.tables_from:
+        fields["requires"] = (*manifest.requires, _SHORT_UPDATES)
+        fields["tables_from"] = {"version": source.number, "uid": source.uid}
+        entries: list[dict[str, Any]] = [{"name": name} for name in parts]
+    else:
+        entries = list(map(_entry, manifest.schema.tables))
+    for entry in entries:
+        for part, extent in parts.get(entry["name"], {}).items():
+            entry[part] = {"offset": extent.offset, "size": extent.size, "crc32": extent.crc32}
+    return signed(fields | {"tables": entries})
 
 
-def encode_line(line: Line) -> dict[str, Any]:
-    return {"version": line.first, "uid": line.uid, "numbers": line.runs}
+def _extents_by_table(data: DataFile) -> dict[str, dict[str, Extent]]:
+    tables: dict[str, dict[str, Extent]] = {}
+    for part, extents in data.parts.items():
+        for name, extent in extents.items():
+            tables.setdefault(name, {})[part] = extent
+    return tables
 
 
-def decode_line(fields: Any) -> Line:
-    runs = tuple(
-        _items({"numbers": run}, "numbers", int) for run in _items(fields, "numbers", list)
-    )
-    if not runs or any(len(run) != 2 for run in runs):
-        raise InvalidModel("it is damaged: its line has no valid 'numbers'")
-    return Line(_field(fields, "uid", str), runs)
-
-
-def _entry(table: Table, data: DataFile) -> dict[str, Any]:
+def _entry(table: Table) -> dict[str, Any]:
     entry = {name: getattr(table, name) for name in _TABLE_FIELDS}
     # JSON does not take NumPy's numbers.
     entry["position_weights"] = [list(map(float, weights)) for weights in table.position_weights]
     entry["traffic"] = [[int(row), float(share)] for row, share in table.traffic]
     if table.keyed:
         entry["keyed"] = {name: getattr(table.keyed, name) for name in _KEYED_FIELDS}
-    for part, extents in data.parts.items():
-        if table.name in extents:
-            entry[part] = asdict(extents[table.name])
     return entry
 
 
-def signed(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields | {"checksum": checksum(fields)}, indent=1).encode() + b"\n"
+def _no_other_version(source: VersionId) -> Schema:
+    raise InvalidModel(f"it is a short update, whose tables are in version {source.number}")
 
 
-def checksum(fields: Mapping[str, Any]) -> str:
-    """Covers the content, unknown fields included, but not spacing or the order of keys."""
-    content = {key: value for key, value in fields.items() if key != "checksum"}
-    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()
-
-
-def decode_signed(text: bytes) -> dict[str, Any]:
-    """Refuse what is damaged or not understood. The caller adds the file's name to the error."""
-    try:
-        fields: dict[str, Any] = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidModel(f"it is damaged: not valid JSON ({error})") from None
-    # Before the checksum, which a later format may compute in another way.
-    if (found := _field(fields, "format", int)) != FORMAT:
-        raise InvalidModel(
-            f"it has format {found}, and this release reads format {FORMAT}; upgrade shardbag"
-        )
-    if unknown := [need for need in _items(fields, "requires", str) if need not in UNDERSTOOD]:
-        raise InvalidModel(
-            f"it requires {', '.join(map(repr, unknown))}, which this release does not know; "
-            "upgrade shardbag"
-        )
-    if fields.get("checksum") != checksum(fields):
-        raise InvalidModel("it is damaged or was edited: its checksum does not match its content")
-    return fields
-
-
-@lru_cache(maxsize=8)  # A shard reads the same few again and again.
-def decode_manifest(text: bytes) -> Manifest:
-    fields = decode_signed(text)
-    entries = _items(fields, "tables", dict)
-    schema = Schema(tuple(_table(entry) for entry in entries))
-    values = {name: _field(fields, name, kind) for name, kind in _MANIFEST_FIELDS.items()}
-    values["requires"] = tuple(values["requires"])
-    data = _data_file(_field(fields, "data", dict), entries)
-    line = decode_line(fields["line"]) if "line" in fields else None
-    manifest = Manifest(schema=schema, data=data, line=line, **values)
-    if manifest.parent is None:
-        _field(fields, "parent_version", type(None))
-    elif not 0 < _field(fields, "parent_version", int) < manifest.version:
+def decode_manifest(
+    text: bytes, schema_of: Callable[[VersionId], Schema] = _no_other_version
+) -> Manifest:
+    """`schema_of` gives the tables of the full version that a short update names."""
+    fields = decode_signed(text, UNDERSTOOD | {_SHORT_UPDATES})
+    entries, requires = items_of(fields, "tables", dict), fields["requires"]
+    values = {name: field_of(fields, name, kind) for name, kind in _MANIFEST_FIELDS.items()}
+    values["requires"] = tuple(need for need in requires if need != _SHORT_UPDATES)
+    if "short_updates" in fields:
+        values["short_updates"] = field_of(fields, "short_updates", bool)
+    if values["parent"] is None:
+        field_of(fields, "parent_version", type(None))
+    elif not 0 < field_of(fields, "parent_version", int) < values["version"]:
         raise InvalidModel("its parent is not an earlier version")
-    for table in schema.tables:
-        if not _fits(table, manifest):
-            raise InvalidModel(f"the offset or checksums of table {table.name!r} do not fit it")
+    elif not values["parent"]:
+        raise invalid_field("parent")
+    source = _tables_from(fields) if _SHORT_UPDATES in requires else None
+    schema = schema_of(source) if source else _shared_schema(entries)
+    data = _data_file(field_of(fields, "data", dict), entries)
+    line = decode_line(fields["line"]) if "line" in fields else None
+    manifest = Manifest(schema=schema, data=data, line=line, tables_from=source, **values)
+    _check_extents(manifest)
     return manifest
 
 
+def _tables_from(fields: dict[str, Any]) -> VersionId:
+    named = field_of(fields, "tables_from", dict)
+    source = VersionId(field_of(named, "version", int), field_of(named, "uid", str))
+    if not 0 < source.number <= (fields["parent_version"] or 0):
+        raise InvalidModel("its tables are not those of a version that it builds on")
+    return source
+
+
+def _shared_schema(entries: tuple[dict[str, Any], ...]) -> Schema:
+    known = (*_TABLE_FIELDS, "keyed")
+    settings = [[(name, entry[name]) for name in known if name in entry] for entry in entries]
+    try:
+        key = hashlib.sha256(json.dumps(settings).encode()).digest()
+    except RecursionError:
+        raise invalid_field("tables") from None
+    if (schema := _schemas.get(key)) is None:
+        schema = _schemas[key] = Schema(tuple(map(_table, entries)))
+    return schema
+
+
 def _table(entry: dict[str, Any]) -> Table:
-    values = {name: _field(entry, name, kind) for name, kind in _TABLE_FIELDS.items()}
-    values["feature_names"] = _items(entry, "feature_names", str)
+    values = {name: field_of(entry, name, kind) for name, kind in _TABLE_FIELDS.items()}
+    values["feature_names"] = items_of(entry, "feature_names", str)
     for name in "position_weights", "traffic":
-        values[name] = _number_lists(entry, name)
+        values[name] = lists_of(entry, name, (int, float))
+    if any(len(point) != 2 for point in values["traffic"]):
+        raise invalid_field("traffic")
     if "keyed" in entry:
-        keyed = {name: _field(entry["keyed"], name, kind) for name, kind in _KEYED_FIELDS.items()}
-        keyed["default_rows"] = _number_lists(entry["keyed"], "default_rows")
+        keyed = {name: field_of(entry["keyed"], name, kind) for name, kind in _KEYED_FIELDS.items()}
+        keyed["default_rows"] = lists_of(entry["keyed"], "default_rows", (int, float))
         values["keyed"] = Keyed(**keyed)
     return Table(**values)
 
 
-def _number_lists(fields: Any, key: str) -> tuple[tuple[Any, ...], ...]:
-    return tuple(_items({key: numbers}, key, (int, float)) for numbers in _items(fields, key, list))
-
-
 def _data_file(fields: dict[str, Any], entries: tuple[Any, ...]) -> DataFile:
+    if twice := first_repeated(field_of(entry, "name", str) for entry in entries):
+        raise InvalidModel(f"two tables are named {twice!r:.200}")
+
     def extents(part: str) -> dict[str, Extent]:
         return {entry["name"]: _extent(entry[part]) for entry in entries if part in entry}
 
     data = DataFile(
-        _field(fields, "file", str),
-        _field(fields, "size", int),
-        _field(fields, "block_bytes", int),
-        in_data_folder=_field(fields, "in_data_folder", bool),
+        field_of(fields, "file", str),
+        field_of(fields, "size", int),
+        field_of(fields, "block_bytes", int),
+        in_data_folder=field_of(fields, "in_data_folder", bool),
         **{name: extents(part) for part, name in PARTS.items()},
     )
     if not re.fullmatch(r"\w[\w.-]*", data.name) or min(data.size, data.block_bytes) < 1:
-        raise InvalidModel(f"its 'data' is not valid: {fields}")
+        raise InvalidModel(
+            f"its 'data' is not valid: file {data.name!r:.200}, of {data.size} bytes "
+            f"in blocks of {data.block_bytes}"
+        )
     return data
 
 
 def _extent(fields: Any) -> Extent:
-    offset, size = _field(fields, "offset", int), _field(fields, "size", int)
-    return Extent(offset, size, _items(fields, "crc32", int))
+    offset, size = field_of(fields, "offset", int), field_of(fields, "size", int)
+    return Extent(offset, size, items_of(fields, "crc32", int))
 
 
-def _fits(table: Table, manifest: Manifest) -> bool:
+def _check_extents(manifest: Manifest) -> None:
+    """A row update costs only as much as the tables that it changes."""
+    tables, found = manifest.schema.by_name, _extents_by_table(manifest.data)
+    for name in tables if manifest.parent is None else found:
+        if name not in tables:
+            raise InvalidModel(f"it changes table {name!r:.200}, which the model does not have")
+        if not _fits(tables[name], found.get(name, {}), manifest):
+            raise InvalidModel(f"the offset or checksums of table {name!r} do not fit it")
+
+
+def _fits(table: Table, found: Mapping[str, Extent], manifest: Manifest) -> bool:
     data = manifest.data
-    found = {part: held[table.name] for part, held in data.parts.items() if table.name in held}
     if manifest.parent is not None:
         sizes = _update_sizes(table, found)
     elif table.keyed:
@@ -290,7 +336,8 @@ def _fits(table: Table, manifest: Manifest) -> bool:
         if table.id_policy.has_id_map:
             sizes["id_map"] = 2 * ID_BYTES * table.num_embeddings
     return sizes == {part: extent.size for part, extent in found.items()} and all(
-        0 <= extent.offset <= data.size - SPARE_BYTES - extent.size
+        extent.size >= 0
+        and 0 <= extent.offset <= data.size - SPARE_BYTES - extent.size
         and len(extent.crc32) == -(-extent.size // data.block_bytes)
         for extent in found.values()
     )
@@ -304,15 +351,3 @@ def _update_sizes(table: Table, found: Mapping[str, Extent]) -> dict[str, int]:
     if table.keyed and "deleted_keys" in found:
         sizes["deleted_keys"] = found["deleted_keys"].size // ID_BYTES * ID_BYTES
     return sizes
-
-
-# Not pydantic, which every command would then import: that measured 15% on top of a command's
-# start-up (0.1 s), to save about 1 ms on a manifest of 26 tables.
-def _field(fields: Any, key: str, kind: type | tuple[type, ...]) -> Any:
-    if not isinstance(fields, dict) or key not in fields or not isinstance(fields[key], kind):
-        raise InvalidModel(f"it is damaged, or no shardbag manifest: it has no valid {key!r}")
-    return fields[key]
-
-
-def _items(fields: Any, key: str, kind: type | tuple[type, ...]) -> tuple[Any, ...]:
-    return tuple(_field({key: item}, key, kind) for item in _field(fields, key, list))

@@ -4,20 +4,27 @@ from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
 from shardbag.store.backends.interface import open_files
+from shardbag.store.backends.retries import polling
 from shardbag.store.directory import MANIFEST, ModelDirectory
 
 
 class Root:
     """Names the subfolders. One is a model as soon as it has a version's folder."""
 
-    def __init__(self, path: str | Path, cache_dir: str | Path | None = None) -> None:
-        self._files, self._cache_dir = open_files(path, cache_dir), cache_dir
+    def __init__(
+        self, path: str | Path, cache_dir: str | Path | None = None, cache_volume: bool = False
+    ) -> None:
+        self._files, self._cache = open_files(path, cache_dir), (cache_dir, cache_volume)
 
     def __str__(self) -> str:
         return self._files.describe()
 
+    @polling()
     def names(self) -> list[str]:
         """A root that has gone is an error, and not an empty one."""
+        return self._names()
+
+    def _names(self) -> list[str]:
         return sorted(
             name
             for name in self._files.folders()
@@ -25,11 +32,11 @@ class Root:
         )
 
     def directory(self, name: str) -> ModelDirectory:
-        return ModelDirectory(self._files.describe(name), self._cache_dir)
+        return ModelDirectory(self._files.describe(name), *self._cache)
 
     def check(self) -> None:
         """Refuse what cannot be listed, or is one model's directory."""
-        for name in self.names():
+        for name in self._names():
             if name.isdecimal() and self._files.exists(f"{name}/{MANIFEST}"):
                 raise InvalidModel(
                     f"{self} is a model directory, not a root of models; give the folder above "

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from shardbag.store.manifest import checksum
+from shardbag.store.signed import checksum
 from tests.support.cluster import shard
 from tests.support.models import mixed_model
 

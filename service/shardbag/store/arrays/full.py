@@ -38,13 +38,15 @@ def publish(
     default_row: PerTable[Any] = None,
     expected_keys: PerTable[int] = None,
     key_type: PerTable[KeyType] = None,
+    short_updates: bool = False,
 ) -> int:
     """Add a full version with these tables, and return its number.
 
     A table is `[n, dim]` rows, or for a keyed table a tuple of `[n]` keys and their rows, as NumPy
     arrays, torch tensors, lists or a dataframe's columns. Each option means what it does in a
     config, and is one value for all the tables that it applies to, or a dict by table. Only
-    `pooling` is required.
+    `pooling` is required. With `short_updates`, the row updates that follow leave their unchanged
+    tables out of the manifest, and release 0.1.0 cannot read them.
     The version is durable on return, or refused whole.
     """
     if not isinstance(tables, Mapping):
@@ -86,7 +88,8 @@ def publish(
         if t.keyed
     }
     try:
-        return ModelDirectory(model_dir).publish(schema, packed, keyed=keyed).version
+        directory = ModelDirectory(model_dir)
+        return directory.publish(schema, packed, keyed=keyed, short_updates=short_updates).version
     except DuplicateKey as error:
         raise keys[error.table].repeated(error.key) from None
 

@@ -38,8 +38,9 @@ def _by_table(option: str, given: Any, names: list[str]) -> dict[str, Any]:
                 "given as a pair of (keys, rows)"
             )
         given = dict.fromkeys(names, given)
+    known = set(names)
     for name in given:
-        if name not in names:
+        if name not in known:
             raise InvalidModel(f"{option} names table {name!r}, but applies only to {names}")
     return {name: value for name, value in given.items() if value is not None}
 

@@ -8,8 +8,12 @@ from typing import Protocol
 
 from shardbag.base.errors import InvalidModel
 from shardbag.store.backends.local import LocalFiles
+from shardbag.store.backends.row_cache import CachedVolume
 from shardbag.store.blocks import ChecksumBlock
 from shardbag.store.manifest import Manifest
+
+# For each kind of URL, the extra that installs its library.
+_EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
 
 
 class Draft(Protocol):
@@ -47,7 +51,19 @@ class Files(Protocol):
 
     def size(self, name: str) -> int: ...
 
+    def age(self, name: str) -> float:
+        """The seconds since this file appeared."""
+
+    def is_network_volume(self) -> bool:
+        """Whether removing a file takes it away from a shard that has it mapped."""
+
     def read(self, name: str, block: ChecksumBlock | None = None) -> bytes: ...
+
+    def read_if_changed(self, name: str, tag: Hashable) -> tuple[Hashable, bytes | None] | None:
+        """The file's tag, and unless that is `tag` its content. None if there is no such file.
+
+        A tag changes when the file does, as an ETag. A tag of None matches nothing.
+        """
 
     def map(self, manifest: Manifest, blocks: Sequence[ChecksumBlock]) -> mmap.mmap:
         """A data file, read-only. Only these blocks are checked, and only they may be used."""
@@ -69,15 +85,20 @@ class Files(Protocol):
     def remove_data(self, names: Collection[str]) -> None: ...
 
 
-def open_files(path: str | Path, cache_dir: str | Path | None) -> Files:
-    if isinstance(path, Path) and path.parts[:1] == ("s3:",):
-        path = "s3://" + "/".join(path.parts[1:])  # Path folds the two slashes into one.
-    if "://" not in str(path):
-        return LocalFiles(path)
-    if not str(path).startswith("s3://"):
-        raise InvalidModel(f"{path}: a model directory must be a local path or an s3:// URL")
+def open_files(path: str | Path, cache_dir: str | Path | None, cache_volume: bool = False) -> Files:
+    if isinstance(path, Path) and path.parts[:1] in [(f"{scheme}:",) for scheme in _EXTRAS]:
+        path = f"{path.parts[0]}//" + "/".join(path.parts[1:])  # Path folds the two slashes.
+    scheme, is_url, _ = str(path).partition("://")
+    if not is_url:
+        return CachedVolume(path, cache_dir) if cache_volume else LocalFiles(path)
+    if (extra := _EXTRAS.get(scheme)) is None:
+        raise InvalidModel(
+            f"{path}: a model directory must be a local path or an s3://, gs:// or az:// URL"
+        )
     try:
         from shardbag.store.backends.bucket import BucketFiles
     except ImportError as error:
-        raise InvalidModel(f"{path} needs the s3 extra (`pip install '.[s3]'`): {error}") from None
+        raise InvalidModel(
+            f"{path} needs the {extra} extra (`pip install '.[{extra}]'`): {error}"
+        ) from None
     return BucketFiles(str(path), cache_dir)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
 from shardbag.base.sizes import format_bytes
+from shardbag.store.backends.failures import DiskFull
+from shardbag.store.backends.mounts import is_network_mount, needing
 from shardbag.store.blocks import ChecksumBlock, check_size, for_each
 from shardbag.store.manifest import DATA_FOLDER, MANIFEST, Manifest
 
@@ -23,6 +25,7 @@ _DRAFT_PREFIX = ".shardbag-draft-"
 # After this long, a draft whose writer we cannot see is taken for that of a killed one.
 ABANDONED_SECONDS = 24 * 3600
 _CLOCK_TICK_SECONDS = 2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class LocalDraft:
@@ -58,6 +61,7 @@ class LocalFiles:
     def __init__(self, path: str | Path) -> None:
         self.root = Path(path)
         self._stamped = str(self.root), str(self.root / "activations")
+        self._cannot_write = f"cannot write to the model directory {self.root}"
 
     @property
     def name(self) -> str:
@@ -92,6 +96,28 @@ class LocalFiles:
         with explained(f"cannot read {self.describe(name)}"):
             return (self.root / name).stat().st_size
 
+    def age(self, name: str) -> float:
+        with explained(f"cannot read {self.describe(name)}"):
+            return time.time() - _changed_at((self.root / name).stat())
+
+    def is_network_volume(self) -> bool:
+        return is_network_mount(self.root)
+
+    def read_if_changed(self, name: str, tag: Hashable) -> tuple[Hashable, bytes | None] | None:
+        with (
+            explained(f"cannot read {self.describe(name)}"),
+            suppress(FileNotFoundError, NotADirectoryError),
+            # Opened first, since that makes NFS ask its server.
+            (self.root / name).open("rb") as file,
+        ):
+            status = os.fstat(file.fileno())
+            # A second change may come within the same tick of the file system's clock.
+            if time.time() - _changed_at(status) <= _CLOCK_TICK_SECONDS:
+                return None, file.read()
+            found = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return found, None if found == tag else file.read()
+        return None
+
     def read(self, name: str, block: ChecksumBlock | None = None) -> bytes:
         with explained(f"cannot read {self.describe(name)}"), (self.root / name).open("rb") as file:
             if block is None:
@@ -114,7 +140,8 @@ class LocalFiles:
             LocalDraft(folder).write(target.name, [content])
             target.parent.mkdir(exist_ok=True)
             try:
-                os.link(folder / target.name, target)
+                with needing("has no hard links", self.root):
+                    os.link(folder / target.name, target)
             except FileExistsError:
                 return False
             _sync(target.parent)
@@ -125,21 +152,31 @@ class LocalFiles:
     def draft(self, uid: str, floor: int, size: int) -> Iterator[LocalDraft]:
         with self._folder(f"{floor}-{uid}") as folder:
             self._check_room(size)
+            self._check_renames(folder)
             yield LocalDraft(folder)
 
     def floors(self) -> list[int]:
-        with explained(f"cannot write to the model directory {self.root}"), self._writing():
+        with explained(self._cannot_write), self._writing():
             found = (re.match(rf"{_DRAFT_PREFIX}([0-9]+)-", name) for name in self.entries())
             return [int(match[1]) for match in found if match]
 
     def remove_version(self, version: int) -> None:
-        # Moved away first, so that nobody sees half of it. Another prune may have been quicker.
-        with self._folder("removed") as folder, suppress(FileNotFoundError):
-            (self.root / str(version)).rename(folder / "version")
+        folder = self.root / str(version)
+        # Another prune may have been quicker.
+        with explained(self._cannot_write), self._writing(), suppress(FileNotFoundError):
+            try:
+                # Moved away first, so that nobody sees half of it. That takes no new folder.
+                with needing("cannot rename folders", self.root):
+                    folder = folder.rename(self._hidden("removed"))
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                (folder / MANIFEST).unlink()
             _sync(self.root)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def remove_data(self, names: Collection[str]) -> None:
-        with explained(f"cannot write to the model directory {self.root}"):
+        with explained(self._cannot_write):
             for name in names:
                 (self.root / DATA_FOLDER / name).unlink(missing_ok=True)
 
@@ -150,15 +187,26 @@ class LocalFiles:
     @contextmanager
     def _folder(self, label: str) -> Iterator[Path]:
         """A hidden folder, which is removed at the end, or after a kill by the next writer."""
-        with explained(f"cannot write to the model directory {self.root}"):
+        with explained(self._cannot_write):
             self.root.mkdir(parents=True, exist_ok=True)
             with self._writing():
-                path = self.root / f"{_DRAFT_PREFIX}{label}-{uuid.uuid4().hex[:8]}-{_machine()}"
+                path = self._hidden(label)
                 try:
                     path.mkdir()
                     yield path
                 finally:
                     shutil.rmtree(path, ignore_errors=True)
+
+    def _hidden(self, label: str) -> Path:
+        return self.root / f"{_DRAFT_PREFIX}{label}-{uuid.uuid4().hex[:8]}-{_machine()}"
+
+    def _check_renames(self, draft: Path) -> None:
+        """The commit is a rename, and must not be the first sign that there are none."""
+        (probe := draft / "probe").mkdir()
+        (probe / "file").touch()  # Some mounts rename only empty folders.
+        with needing("cannot rename folders", self.root):
+            probe = probe.rename(draft / "renamed")
+        shutil.rmtree(probe)
 
     def _check_room(self, size: int) -> None:
         disk = shutil.disk_usage(self.root)
@@ -193,6 +241,11 @@ class LocalFiles:
             os.close(lock)
 
 
+def _changed_at(status: os.stat_result) -> float:
+    """A copy may keep its original's mtime, and some mounts keep no ctime."""
+    return max(status.st_mtime, status.st_ctime)
+
+
 def _is_abandoned(draft: Path) -> bool:
     """Ask only while no writer holds the lock. Other machines' locks may be unseen: go by age."""
     if draft.name.endswith(_machine()):
@@ -221,4 +274,5 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InvalidModel(f"{action}: {error.strerror or error}") from error
+        kind = DiskFull if error.errno in _NO_ROOM else InvalidModel
+        raise kind(f"{action}: {error.strerror or error}") from error

@@ -11,19 +11,21 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from shardbag.store.backends.local import explained
-from shardbag.store.blocks import ChecksumBlock, for_each
+from shardbag.store.backends.local import LocalFiles, explained
+from shardbag.store.blocks import ChecksumBlock, check_size, for_each
 from shardbag.store.manifest import Manifest
 
 _SUFFIX = ".shardbag-rows"
 _FETCHED = b"\x01"
+_FETCH_TRIES = 3
 _OTHER_MODELS_SECONDS = 7 * 24 * 3600
 
 
 class RowCache:
-    """A local folder of blocks from object storage, which a shard can map as if they were a file.
+    """A local folder of blocks from remote storage, which a shard can map as if they were a file.
 
     A block is checked before every use, and a file that any process has mapped is never removed.
     """
@@ -38,9 +40,19 @@ class RowCache:
         self,
         manifest: Manifest,
         blocks: Sequence[ChecksumBlock],
-        fetch: Callable[[ChecksumBlock], bytes],
+        read: Callable[[ChecksumBlock], bytes],
+        source: str,
     ) -> mmap.mmap:
-        """`fetch` gives a block's bytes, checked. The file stays for as long as it is mapped."""
+        """`read` gives a block of the file `source`. The copy stays for as long as it is mapped."""
+
+        def fetch(block: ChecksumBlock) -> bytes:
+            # `read` retries what fails. This retries what arrives damaged.
+            for _ in range(_FETCH_TRIES - 1):
+                if block.matches(data := read(block)):
+                    return data
+            block.check(data := read(block), source)
+            return data
+
         model = _digest(manifest.model_id)
         path = self._folder / f"{model}-{_digest(manifest.uid)}{_SUFFIX}"
         flags = _flag_offsets(manifest)
@@ -70,6 +82,19 @@ class RowCache:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if os.fstat(file.fileno()).st_nlink:
                         path.unlink()
+
+
+class CachedVolume(LocalFiles):
+    """`Files` on a mounted volume, whose rows are served from a copy on this machine."""
+
+    def __init__(self, path: str | Path, cache_dir: str | Path | None) -> None:
+        super().__init__(path)
+        self._cache = RowCache(cache_dir)
+
+    def map(self, manifest: Manifest, blocks: Sequence[ChecksumBlock]) -> mmap.mmap:
+        name = manifest.data_path
+        check_size(manifest, self.size(name), self.describe(name))
+        return self._cache.map(manifest, blocks, partial(self.read, name), self.describe(name))
 
 
 @contextmanager
