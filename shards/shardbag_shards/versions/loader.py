@@ -19,6 +19,7 @@ from shardbag.model.line import Line
 from shardbag.model.model import Model
 from shardbag.model.plan import Piece, Plan
 from shardbag.store.activations import VersionId
+from shardbag.store.backends.failures import skip_unusable
 from shardbag.store.directory import ModelDirectory, line_of_chain
 from shardbag.store.manifest import Manifest
 from shardbag_shards.kernels.interface import DoesNotFit
@@ -235,7 +236,7 @@ def older_versions(directory: ModelDirectory, wanted: int) -> list[VersionId]:
     """Newest first, without compactions that hold older rows than their number suggests."""
     found = []
     for number in reversed(directory.versions()):
-        with suppress(InvalidModel):
+        with skip_unusable():
             if number < wanted and not (manifest := directory.manifest(number)).is_behind:
                 found.append(VersionId(number, manifest.uid))
     return found

@@ -79,7 +79,8 @@ class VersionManager:
         self._leases = LeaseTable()
         self._needed_at: dict[VersionId, float] = {}
         self._last_needed: set[VersionId] = set()
-        self._fallbacks = older_versions(directory, self.wanted.version)
+        self._fallbacks: list[VersionId] | None = None
+        """Looked for only once a load has failed, since that reads every manifest."""
         self._is_starting = True
         """Until a version has loaded, or each has been tried."""
         # With only one version to have, routers cannot be using another.
@@ -247,7 +248,7 @@ class VersionManager:
             # At the start each is tried once, so that a shard with nothing to load comes to an end.
             failed=set(failures) if self._is_starting else self.failures.paused(),
             too_large={version for version, failure in failures.items() if failure.lacks_memory},
-            fallbacks=self._fallbacks if self._is_starting else (),
+            fallbacks=(self._fallbacks or ()) if self._is_starting else (),
         )
 
     async def _load(self, version: VersionId, may_end: bool) -> None:
@@ -284,9 +285,18 @@ class VersionManager:
             is_hopeless = may_end and self._is_starting and not isinstance(error, InvalidModel)
             if isinstance(error, DeviceFault) or is_hopeless:
                 raise error
-            self._fallbacks = [v for v in self._fallbacks if v.number not in outcome.ruled_out]
             self.failures.add(version, error, files, time.monotonic() - started)
+            await self._narrow_fallbacks(outcome.ruled_out)
         self._on_change()
+
+    async def _narrow_fallbacks(self, ruled_out: list[int]) -> None:
+        if self._is_starting and self._fallbacks is None:
+            with suppress(InvalidModel):
+                wanted = self.wanted.version
+                self._fallbacks = await asyncio.to_thread(older_versions, self._directory, wanted)
+        if self._fallbacks:
+            numbers = set(ruled_out)
+            self._fallbacks = [each for each in self._fallbacks if each.number not in numbers]
 
     def _hold(self, loaded: LoadedVersion) -> None:
         """Start serving a version. A held one with its number but another uid is withdrawn."""
