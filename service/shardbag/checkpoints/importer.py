@@ -88,6 +88,7 @@ def import_checkpoint(
     input_hash_size: int | None = None,
     requests: str | Path | None = None,
     trust_pickle: bool = False,
+    short_updates: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
     """Add a version, or raise an Error and add nothing. A table's own settings win."""
@@ -111,7 +112,7 @@ def import_checkpoint(
         for table, source in zip(schema.tables, sources, strict=True)
     ]
     id_maps = {source.table.name: source.id_map for source in sources if source.id_map}
-    manifest = _publish(directory, schema, imported, id_maps, progress)
+    manifest = _publish(directory, schema, imported, id_maps, progress, short_updates)
 
     used = {name for source in sources for name in source.tensor_names}
     tables = {tensor.name for tensor in [*filter(table_name, tensors), *possible_tables(tensors)]}
@@ -148,6 +149,7 @@ def _publish(
     imported: list[ImportedTable],
     id_maps: Mapping[str, IdMap],
     progress: Progress | None,
+    short_updates: bool,
 ) -> Manifest:
     by_name = {item.table.name: item for item in imported}
     done, total = 0, sum(item.source.shape[0] * item.table.row_bytes for item in imported)
@@ -175,7 +177,7 @@ def _publish(
         if (keys := by_name[table.name].keys)
     }
     try:
-        return directory.publish(schema, rows, id_maps, keyed)
+        return directory.publish(schema, rows, id_maps, keyed, short_updates)
     except DuplicateKey as error:
         keys = by_name[error.table].keys
         assert isinstance(keys, ColumnKeys), "each id of a ZCH map goes to one rank"
