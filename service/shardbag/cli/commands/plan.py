@@ -21,7 +21,7 @@ def plan_command(
         str | None,
         typer.Argument(
             metavar="MODEL_DIR|CONFIG",
-            help="A model directory, local or s3://, or a config that gives each table's shape.",
+            help="A model directory or its bucket URL, or a config that gives each table's shape.",
         ),
     ] = None,
     root: Annotated[

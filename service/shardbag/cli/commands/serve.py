@@ -45,7 +45,7 @@ def serve_command(
         typer.Argument(
             metavar="MODEL_DIR|CHECKPOINT",
             envvar="SHARDBAG_MODEL_DIR",
-            help="A model directory, its s3:// URL, or a checkpoint to import for this run.",
+            help="A model directory, its bucket URL, or a checkpoint to import for this run.",
         ),
     ] = None,
     shards: Annotated[

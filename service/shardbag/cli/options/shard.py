@@ -39,7 +39,7 @@ class ShardOptions:
         str | None,
         option(
             "root",
-            "Serve every model directory in this folder or s3:// prefix.",
+            "Serve every model directory in this folder, or s3://, gs:// or az:// prefix.",
             _SHARDS,
             metavar="DIR",
         ),
@@ -67,8 +67,13 @@ class ShardOptions:
         option("threads", "Threads that pool; by default one a core.", _SHARDS, min=1, max=1024),
     ] = None
     cache_dir: Annotated[
-        Path | None, option("cache-dir", "Where rows from s3:// are kept on this machine.", _SHARDS)
+        Path | None,
+        option("cache-dir", "Where rows from a bucket are kept on this machine.", _SHARDS),
     ] = None
+    cache_volume: Annotated[
+        bool,
+        option("cache-volume", "Serve a mounted volume's rows from --cache-dir too.", _SHARDS),
+    ] = False
     poll_seconds: Annotated[
         float,
         _version_option("poll-seconds", "How often to look for a new version.", min=0.01, max=3600),
@@ -102,11 +107,10 @@ class ShardOptions:
         settings = ShardSettings(
             slot, self.planning(num_shards), self.hardware(gpu), self.retention()
         )
+        cache = self.cache_dir, self.cache_volume
         if model_dir is not None:
-            return SingleModel(ModelDirectory(model_dir, self.cache_dir), settings)
-        return RootOfModels(
-            Root(self.root or "", self.cache_dir), self.default_model or "", settings
-        )
+            return SingleModel(ModelDirectory(model_dir, *cache), settings)
+        return RootOfModels(Root(self.root or "", *cache), self.default_model or "", settings)
 
     def planning(self, num_shards: int) -> "Planning":
         from shardbag_shards.versions.loaded_version import Planning
