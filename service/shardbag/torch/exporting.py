@@ -41,6 +41,7 @@ def export(
     weighted: Sequence[str] = (),
     exclude: Sequence[str] = (),
     report: Callable[[MoveReport], object] | None = None,
+    short_updates: bool = False,
 ) -> int:
     """Write the model's tables as the next version, and return its number.
 
@@ -49,6 +50,8 @@ def export(
     `dtype` and `ids` are one value for all tables, or a dict by table name. `weighted` lists the
     nn.EmbeddingBags that get `per_sample_weights`, and `exclude` the modules to leave out, both by
     their paths in the model. `report`, such as `print`, is given what was moved and what was left.
+    With `short_updates`, the row updates that follow leave their unchanged tables out of the
+    manifest, and release 0.1.0 cannot read them.
     """
     ranks, local = Ranks(model), LocalRows()
     own_maps: dict[str, RankMap] = {}
@@ -103,7 +106,8 @@ def export(
                 read = partial(reader.read, ask, tables[name])
                 tables[name], keyed[name] = as_keyed(tables[name], parts, read)
         schema = Schema(tuple(tables.values()))
-        return ModelDirectory(model_dir).publish(schema, packed, id_maps, keyed).version
+        directory = ModelDirectory(model_dir)
+        return directory.publish(schema, packed, id_maps, keyed, short_updates).version
 
     def answer(question: Any) -> Any:
         """Asked for a table's name, a rank gives its part of that table's map."""
@@ -174,7 +178,8 @@ def _schema(
 def _by_table(option: str, given: PerTable, names: list[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         return {} if given is None else dict.fromkeys(names, given)
+    known = set(names)
     for name in given:
-        if name not in names:
+        if name not in known:
             raise InvalidModel(f"{option} names table {name!r}, but applies only to {names}")
     return dict(given)

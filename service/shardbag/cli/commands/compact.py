@@ -8,7 +8,9 @@ from shardbag.cli.render.text import command
 
 
 def compact_command(
-    model_dir: Annotated[str, typer.Argument(help="A model directory, or its s3:// URL.")],
+    model_dir: Annotated[
+        str, typer.Argument(help="A model directory, or its s3://, gs:// or az:// URL.")
+    ],
 ) -> None:
     """Fold the row updates into a new full version. Publishers may carry on meanwhile."""
     from shardbag.store.compact import compact

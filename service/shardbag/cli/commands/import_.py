@@ -33,6 +33,13 @@ def import_command(
         typer.Option(help="A sample of real requests, whose traffic is kept for the planner."),
     ] = None,
     trust_pickle: TrustOption = False,
+    short_updates: Annotated[
+        bool,
+        typer.Option(
+            "--short-updates",
+            help="Let its row updates list only the tables they change; 0.1.0 cannot read those.",
+        ),
+    ] = False,
 ) -> None:
     """Add a checkpoint's tables to a model directory, as its next version."""
     run_import(
@@ -45,6 +52,7 @@ def import_command(
         input_hash_size=input_hash_size,
         requests=requests,
         trust_pickle=trust_pickle,
+        short_updates=short_updates,
     )
 
 

@@ -6,7 +6,9 @@ import typer
 
 from shardbag.cli.render.text import command
 
-ModelDir = Annotated[str, typer.Argument(help="A model directory, or its s3:// URL.")]
+ModelDir = Annotated[
+    str, typer.Argument(help="A model directory, or its s3://, gs:// or az:// URL.")
+]
 
 
 def keep_command(

@@ -8,6 +8,7 @@ from shardbag.base.errors import InvalidModel
 from shardbag.base.sizes import format_bytes
 from shardbag.cli.render.text import in_columns, printable
 from shardbag.model.schema import Schema
+from shardbag.store.backends.failures import StoreUnavailable
 from shardbag.store.blocks import blocks_of, for_each
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.keyed.folding import key_counts
@@ -37,6 +38,8 @@ def show_model(directory: ModelDirectory, check: bool) -> None:
             directory.check_size(manifest)
             if check:
                 _check_blocks(directory, manifest)
+        except StoreUnavailable:
+            raise
         except InvalidModel as error:
             faults.append(str(error))
             typer.echo(f"version {version}: unusable")
@@ -67,6 +70,8 @@ def _notes(manifest: Manifest) -> list[str]:
         notes.append(f"updates {rows:,} {noun} of version {manifest.parent_version}")
         if keys := sum(extent.size for extent in manifest.data.deleted_keys.values()) // ID_BYTES:
             notes.append(f"deletes {keys:,} {'key' if keys == 1 else 'keys'}")
+    elif manifest.short_updates:
+        notes.append("takes short updates")
     if manifest.is_behind:
         notes.append("a step of a compaction")
     return notes
