@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 from shardbag.base.errors import Error, InvalidModel
+from shardbag.store.backends.retries import polling
 from shardbag.store.directory import ModelDirectory
 from shardbag_shards.versions.loaded_version import Hardware, Planning
 from shardbag_shards.versions.loader import Loader
@@ -54,6 +55,7 @@ class Folder:
     def note_change(self) -> None:
         self._changed_at = time.monotonic()
 
+    @polling()
     def has_versions(self) -> bool:
         """A folder that cannot be read may have some."""
         try:
@@ -61,12 +63,14 @@ class Folder:
         except InvalidModel:
             return True
 
+    @polling()
     def holds_another_model(self, model_id: str) -> bool:
         try:
             return self.directory.newest().model_id != model_id
         except InvalidModel:
             return False
 
+    @polling()
     def open(
         self, settings: ShardSettings, memory: SharedMemory, on_change: Callable[[], None]
     ) -> tuple[Loader, VersionManager]:

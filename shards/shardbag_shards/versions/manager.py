@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from shardbag.base.errors import Error, InvalidModel
 from shardbag.base.sizes import format_bytes
 from shardbag.store.activations import Activation, VersionId
+from shardbag.store.backends.retries import polling
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import LineHead, find_heads
 from shardbag.v1.shards_pb2 import Lease, StatusRequest
@@ -161,6 +162,7 @@ class VersionManager:
             self.failures.retry_if_files_changed(version, files)
         return has_changed
 
+    @polling()
     def _read_directory(self, lines: set[str]) -> tuple[Activation, dict[str, LineHead]]:
         """A line gets a newer version only by becoming the wanted one, so most polls read none."""
         wanted, heads = self._directory.wanted(), self.heads
