@@ -24,6 +24,7 @@ from shardbag.store.keyed.layout import SortedRows
 from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, encode_manifest, requirements
 from shardbag.store.packing import pack_fallback_rows
+from shardbag.store.signed import is_text
 
 _NUMBER = re.compile(r"[1-9][0-9]*")
 
@@ -64,7 +65,8 @@ class ModelDirectory:
         self.files = open_files(path, cache_dir, cache_volume)
         self.records = ActivationLog(self.files)
         self._manifests = ManifestCache(self.files)
-        self._model_id: str | None = None
+        self._first: Manifest | None = None
+        """The oldest readable version when it was last looked for, which named the model."""
         self._last_chain: list[Manifest] = []
         """Only keeps its manifests in the cache, as the next chain is mostly the same."""
 
@@ -77,10 +79,9 @@ class ModelDirectory:
 
     def manifest(self, version: int) -> Manifest:
         manifest = self._read(version)
-        if manifest.model_id == self._model_id:
+        if self._first and manifest.model_id == self._first.model_id:
             return manifest
-        first = self._first_readable(self.numbers()) or manifest
-        self._model_id = first.model_id
+        first = self._first = self._first_readable(self.numbers()) or manifest
         if manifest.model_id != first.model_id:
             raise InvalidModel(
                 f"{self.files.describe(str(version))} belongs to another model "
@@ -173,6 +174,8 @@ class ModelDirectory:
         if not isinstance(short_updates, bool):
             raise InvalidModel(f"short_updates must be True or False, not {short_updates!r:.80}")
         for table in schema.tables:
+            if not all(map(is_text, (table.name, *table.feature_names))):
+                raise InvalidModel(f"table {table.name!r}: a name is not valid Unicode")
             if not all(math.isfinite(w) for weights in table.position_weights for w in weights):
                 raise InvalidModel(f"table {table.name!r}: a position weight is not finite")
             if table.keyed:

@@ -233,6 +233,8 @@ def decode_manifest(
     """`schema_of` gives the tables of the full version that a short update names."""
     fields = decode_signed(text, UNDERSTOOD | {_SHORT_UPDATES})
     entries, requires = items_of(fields, "tables", dict), fields["requires"]
+    if isinstance(fields.get("name"), str):  # It was a folder's name, which need not be UTF-8.
+        fields["name"] = fields["name"].encode(errors="replace").decode()
     values = {name: field_of(fields, name, kind) for name, kind in _MANIFEST_FIELDS.items()}
     values["requires"] = tuple(need for need in requires if need != _SHORT_UPDATES)
     if "short_updates" in fields:
@@ -277,7 +279,7 @@ def _table(entry: dict[str, Any]) -> Table:
     values["feature_names"] = items_of(entry, "feature_names", str)
     for name in "position_weights", "traffic":
         values[name] = lists_of(entry, name, (int, float))
-    if any(len(point) != 2 for point in values["traffic"]):
+    if any(len(point) != 2 or not isinstance(point[0], int) for point in values["traffic"]):
         raise invalid_field("traffic")
     if "keyed" in entry:
         keyed = {name: field_of(entry["keyed"], name, kind) for name, kind in _KEYED_FIELDS.items()}

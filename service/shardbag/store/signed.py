@@ -84,10 +84,17 @@ def invalid_field(key: str) -> InvalidModel:
     return InvalidModel(f"it is damaged, or not shardbag's: it has no valid {key!r}")
 
 
+def is_text(value: str) -> bool:
+    """JSON can spell half of a surrogate pair, which UTF-8, and so protobuf, cannot."""
+    return value.isascii() or value.encode(errors="replace").decode() == value
+
+
 def _is_valid(value: Any, kind: Kind) -> bool:
     found = type(value)  # Exactly, as Python takes True for an int.
     if found is not kind and not (isinstance(kind, tuple) and found in kind):
         return False
     if found is int:
         return value in _INT64
+    if found is str:
+        return is_text(value)
     return found is not float or math.isfinite(value)

@@ -142,9 +142,15 @@ class BucketFiles:
 
     def _put_if_absent(self, name: str, content: bytes) -> bool:
         def put(store: Store) -> bool:
-            with suppress(AlreadyExistsError):
-                return bool(store.put(name, content, mode="create"))
-            return False
+            try:
+                store.put(name, content, mode="create")
+            except AlreadyExistsError:
+                # S3 also answers so to a write that met another, and then there may be no object.
+                with suppress(FileNotFoundError):
+                    store.head(name)
+                    return False
+                raise
+            return True
 
         return self.client.run("write", name, put)
 
