@@ -1,6 +1,9 @@
 """A model directory in a real S3 server. Needs SeaweedFS's `weed` on PATH."""
 
+import socket
+import time
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,12 +16,15 @@ from shardbag.model.plan import Piece
 from shardbag.model.schema import Schema
 from shardbag.store.arrays.update import publish_update
 from shardbag.store.backends import bucket as bucket_files
+from shardbag.store.backends import retries
 from shardbag.store.backends.bucket import BucketDraft
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.lines import keep
 from shardbag.store.prune import prune
 from shardbag.store.rows import map_pieces
-from tests.deploy.support.s3 import Relay, seaweedfs
+from tests.deploy.support.s3 import HOST, Relay, seaweedfs
+from tests.deploy.support.storage_proxy import StorageProxy
 from tests.store.models import (
     column,
     flip_bit,
@@ -49,6 +55,13 @@ def port(tmp_path_factory):
 def url(port, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return f"s3://models/{uuid.uuid4().hex}/ctr"
+
+
+@pytest.fixture
+def proxy(port, monkeypatch):
+    with StorageProxy(port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{proxy.port}")
+        yield proxy
 
 
 def write_large(url, mib, seed=0):
@@ -214,3 +227,136 @@ def test_the_commands_take_a_url_and_fail_in_one_line(url):
     refused = run("activate", url, 3, env={"AWS_SECRET_ACCESS_KEY": "mistyped"})
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert refused.stderr.endswith("(SignatureDoesNotMatch)\n")
+
+
+def test_writers_wait_out_half_a_minute_of_503_while_shards_serve_and_report_it(url, proxy):
+    write_zeros(url)
+    with shard(url, 0, 1) as held, router([held]) as front, ThreadPoolExecutor(2) as pool:
+        front.wait_ready()
+
+        def problem():
+            return front.json("/v1/shards")["replicas"][0]["status"]["problem"]
+
+        # The outage begins in the middle of an upload.
+        proxy.fail_once("PUT", "partNumber", 503, then=lambda: proxy.go_down(30))
+        upload = pool.submit(write_large, url + "-large", 20)
+        wait_until(lambda: proxy.down_until, "the outage begins")
+        update = pool.submit(set_row, url, 1, 7)
+        assert "SlowDown" in wait_until(problem, "a poll reports the outage", 15)
+        with shardbag.Client(front.address, timeout=30) as client:
+            while (pooled := client.lookup({"a": [[1]]})).version == 1:
+                assert pooled.values[0, 0] == 0
+                assert time.monotonic() < proxy.down_until + 30
+                time.sleep(0.1)
+        assert (update.result(), pooled.values[0, 0]) == (2, 7)
+        assert time.monotonic() > proxy.down_until
+        wait_until(lambda: not problem(), "the report ends")
+        rows = upload.result()[1]
+        np.testing.assert_array_equal(read_back(url + "-large")["big"], rows)
+
+
+@pytest.mark.parametrize("fault", ["lose reply", "lose request", 500, 409])
+def test_a_write_that_meets_a_fault_happens_exactly_once(url, proxy, fault):
+    write_zeros(url)
+    directory = ModelDirectory(url)
+    for row, target in enumerate(["/drafts/", "/data/", "manifest.json"]):
+        proxy.fail_once("PUT", target, fault)
+        assert set_row(url, row, 7) == row + 2
+    proxy.fail_once("PUT", "/activations/", fault)
+    assert directory.activate(4).epoch == directory.records.latest().number == 1
+    assert (directory.versions(), column(url)) == ([1, 2, 3, 4], [7, 7, 7, 0, 0])
+    assert directory.files.floors() == []
+
+
+def test_an_update_whose_lost_commit_was_overtaken_takes_the_next_number(url, proxy):
+    write_zeros(url)
+    proxy.fail_once("PUT", "manifest.json", "lose request", then=lambda: set_row(url, 0, 5))
+    assert (set_row(url, 1, 7), column(url)) == (3, [5, 7, 0, 0, 0])
+
+
+def test_an_upload_whose_last_reply_is_lost_is_complete(url, proxy):
+    proxy.fail_once("POST", "uploadId", "lose reply")
+    _, rows = write_large(url, 20)
+    np.testing.assert_array_equal(read_back(url)["big"], rows)
+
+
+def test_a_commit_that_cannot_be_read_back_says_so_unless_it_was_refused(url, proxy, monkeypatch):
+    write_zeros(url)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0.5)
+    proxy.fail_once("PUT", "manifest.json", 403)
+    with pytest.raises(InvalidModel, match=r"^cannot write .*2/manifest\.json: .*403"):
+        set_row(url, 1, 7)
+    proxy.fail_once("PUT", "manifest.json", "lose reply", then=lambda: proxy.go_down(60))
+    with pytest.raises(InvalidModel, match=r"outcome is unknown.*2/manifest\.json"):
+        set_row(url, 1, 7)
+    proxy.go_down(0)
+    assert column(url) == [0, 7, 0, 0, 0]
+
+
+def test_a_store_that_ignores_if_none_match_is_read_but_not_written(url, proxy):
+    write_zeros(url)
+    write_zeros(url)
+    bucket = ModelDirectory("s3://models").files.store
+
+    def make_way(method, target):
+        """The header is signed, and so cannot be dropped. This has the same effect."""
+        if method == "PUT":
+            bucket.delete(target.removeprefix("/models/"))
+
+    proxy.fault = make_way
+    for write_to in (
+        write_zeros,
+        lambda url: set_row(url, 1, 7),
+        lambda url: ModelDirectory(url).activate(1),
+        lambda url: prune(ModelDirectory(url), 1),
+    ):
+        with pytest.raises(InvalidModel, match="ignores If-None-Match"):
+            write_to(url)
+    directory = ModelDirectory(url)
+    assert (directory.versions(), directory.wanted().epoch, column(url)) == ([1, 2], 0, [0] * 5)
+    assert (directory.files.floors(), len(directory.files.entries("data"))) == ([], 2)
+
+
+def test_prune_does_not_take_an_outage_for_the_end_of_a_kept_line(url, proxy, monkeypatch):
+    for _ in range(3):
+        write_zeros(url)
+    keep(ModelDirectory(url), 2)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
+    proxy.fault = lambda method, target: 503 if method == "GET" and "/2/" in target else None
+    with pytest.raises(InvalidModel, match="SlowDown"):
+        prune(ModelDirectory(url), 1)
+    assert ModelDirectory(url).versions() == [1, 2, 3]
+
+
+def test_an_endpoint_that_has_never_answered_is_not_waited_for(url, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
+    with socket.socket() as unused:
+        unused.bind((HOST, 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{unused.getsockname()[1]}")
+        with pytest.raises(InvalidModel, match="cannot list"):
+            ModelDirectory(url).wanted()
+
+
+def test_a_shard_downloads_each_manifest_once_and_lists_a_few_times(url, proxy):
+    write_zeros(url)
+    for value in range(100):
+        set_row(url, 1, value)
+    proxy.take_requests()
+    with shard(url, 0, 1, "--poll-seconds=3600") as started:
+        started.wait_ready()
+    requests = proxy.take_requests()
+    downloads = Counter(r.target for r in requests if "manifest" in r.target and r.downloaded)
+    assert (len(downloads), set(downloads.values())) == (101, {1})
+    assert sum(request.is_listing for request in requests) <= 10
+    assert len(requests) <= 2 * 101 + 20
+
+
+def test_a_poll_downloads_a_manifest_only_if_it_has_changed(url, proxy):
+    write_zeros(url)
+    directory = ModelDirectory(url)
+    first = directory.wanted()
+    proxy.take_requests()
+    assert directory.wanted() == first
+    assert [each.status for each in proxy.take_requests()] == [200, 200, 304]
+    directory.files.remove_version(1)
+    assert write_zeros(url).uid == directory.wanted().uid != first.uid

@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 from shardbag.base.errors import InvalidModel
+from shardbag.store.backends.retries import polling
 from shardbag.store.directory import ModelDirectory
 from tests.support.cluster import free_port, wait_until
 
@@ -67,7 +68,7 @@ def seaweedfs(folder, monkeypatch):
 
         def takes_writes():
             assert weed.poll() is None, log.read_text()
-            with suppress(OSError, InvalidModel), socket.create_connection((HOST, port)):
+            with suppress(OSError, InvalidModel), polling(), socket.create_connection((HOST, port)):
                 return ModelDirectory("s3://models").files.create("ready", b"yes")
 
         try:
