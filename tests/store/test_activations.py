@@ -1,3 +1,4 @@
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,7 @@ import pytest
 
 from shardbag.base.errors import InvalidModel
 from shardbag.store.directory import ModelDirectory
+from shardbag.store.signed import signed
 from tests.store.models import column, set_row, write_zeros
 
 
@@ -73,3 +75,15 @@ def test_a_pin_keeps_its_number_and_uid_when_its_folder_is_deleted(tmp_path):
     write_zeros(tmp_path)
     assert directory.versions() == [1, 3]
     assert directory.wanted() == pinned
+
+
+@pytest.mark.parametrize(
+    "change", [{"pinned": "1"}, {"pinned": 0}, {"epoch": -1}, {"retired": 3}, {"kept": [1]}]
+)
+def test_a_record_with_a_wrong_field_is_refused_by_name(tmp_path, change):
+    write_zeros(tmp_path)
+    ModelDirectory(tmp_path).activate(1)
+    record = tmp_path / "activations/1.json"
+    record.write_bytes(signed(json.loads(record.read_text()) | change))
+    with pytest.raises(InvalidModel, match=rf"1\.json: .*no valid '{next(iter(change))}'"):
+        ModelDirectory(tmp_path).wanted()

@@ -48,6 +48,11 @@ def test_an_unknown_field_is_passed_over(manifest):
         ({"format": 2}, "has format 2.* upgrade shardbag"),
         ({"requires": ["holograms"]}, "requires 'holograms'.* upgrade shardbag"),
         ({"version": "1"}, "no valid 'version'"),
+        ({"version": True}, "no valid 'version'"),
+        ({"version": 2**63}, "no valid 'version'"),
+        ({"uid": "\ud800"}, "no valid 'uid'"),
+        ({"line": {"uid": "u", "numbers": [[2, 1]]}}, "no valid 'numbers'"),
+        ({"parent": "", "parent_version": 1, "version": 2}, "no valid 'parent'"),
         ({"tables": [{}]}, "no valid 'name'"),
         ({"data": {"file": "../x", "size": 999, "block_bytes": 999} | OWN}, "'data' is not valid"),
         ({"data": {"file": "x", "size": 200, "block_bytes": 999} | OWN}, "table 'é' do not fit"),
@@ -63,3 +68,13 @@ def test_what_is_not_understood_is_refused_by_name(tmp_path, manifest, changes, 
 def test_other_content_is_refused(text):
     with pytest.raises(InvalidModel, match="damaged"):
         decode_manifest(text)
+
+
+def test_a_folder_name_that_is_not_utf_8_gives_a_model_name_that_can_be_sent(tmp_path):
+    write(tmp_path / "caf\udce9", table("a"))
+    assert ModelDirectory(tmp_path / "caf\udce9").newest().name == "caf?"
+
+
+def test_a_table_name_that_is_not_unicode_is_not_written(tmp_path):
+    with pytest.raises(InvalidModel, match="a name is not valid Unicode"):
+        write(tmp_path, table("\ud800"))

@@ -136,3 +136,8 @@ def test_bad_options_write_nothing(tmp_path, options, message):
 def test_a_state_dict_is_pointed_to_import(tmp_path):
     with pytest.raises(Error, match="shardbag import"):
         export(TwoTower().state_dict(), tmp_path)
+
+
+def test_short_updates_can_be_asked_for(tmp_path):
+    export(nn.EmbeddingBag(4, 2), tmp_path, short_updates=True)
+    assert ModelDirectory(tmp_path).newest().short_updates
