@@ -163,7 +163,7 @@ class LocalFiles:
     def remove_version(self, version: int) -> None:
         folder = self.root / str(version)
         # Another prune may have been quicker.
-        with explained(self._cannot_write), self._writing(), suppress(FileNotFoundError):
+        with explained(self._cannot_write), suppress(FileNotFoundError):
             try:
                 # Moved away first, so that nobody sees half of it. That takes no new folder.
                 with needing("cannot rename folders", self.root):
