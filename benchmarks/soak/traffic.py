@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 
 from shardbag import AsyncClient, JaggedBatch, publish_update
 from shardbag.model.schema import Schema, Table
+from shardbag.store.compact import compact
+from shardbag.store.directory import ModelDirectory
 from shardbag.store.write import write_model
 
 _ROWS, _DIM, _UPDATED_ROWS = 10_000, 64, 20
+# Each takes 1.3 MB. An answer from an older one fails the soak, as far too stale.
+_REMEMBERED_VERSIONS = 500
+_VERSIONS_PER_CASE = 8
 # These fit in the default room for local tables.
 SMALL_TABLES = (
     Table("small", 1000, _DIM, ("small",), "mean", sharding="row_wise"),
@@ -33,8 +38,9 @@ class Case(NamedTuple):
 class Reference:
     """Rows hold small whole numbers, so sums are exact and a check is one comparison."""
 
-    def __init__(self, path: Path, seed: int) -> None:
-        self.path, self._random = path, np.random.default_rng(seed)
+    def __init__(self, path: Path | str, seed: int) -> None:
+        """`path` may be a bucket's URL."""
+        self.path, self._random = Path(path), np.random.default_rng(seed)
         self._versions: dict[int, dict[str, NDArray[np.int16]]] = {}
         self.checked = self.wrong = self.newest = 0
         self.swap()
@@ -55,6 +61,10 @@ class Reference:
         self._add(rows)
         publish_update(self.path, update)
 
+    def compact(self) -> None:
+        self._add(self._versions[self.newest])
+        compact(ModelDirectory(self.path))
+
     def case(self, samples: int, longest_bag: int, tables: Sequence[Table] = TABLES) -> Case:
         lengths = self._random.integers(longest_bag + 1, size=(len(tables), samples))
         pairs = zip(tables, lengths, strict=True)
@@ -67,7 +77,12 @@ class Reference:
         """Returns the version that answered."""
         pooled = await client.lookup(case.batch, version=version)
         self.checked += 1
+        if pooled.version not in self._versions:
+            self.wrong += 1
+            return pooled.version
         if pooled.version not in case.expected:
+            for forgotten in sorted(case.expected)[:-_VERSIONS_PER_CASE]:
+                del case.expected[forgotten]
             case.expected[pooled.version] = self._pooled(case.batch, pooled.version)
         is_right = np.array_equal(pooled.values, case.expected[pooled.version])
         if tuple(pooled.keys) != case.batch.keys or version not in (None, pooled.version):
@@ -81,6 +96,7 @@ class Reference:
     def _add(self, rows: dict[str, NDArray[np.int16]]) -> None:
         self._versions[self.newest + 1] = rows
         self.newest += 1
+        self._versions.pop(self.newest - _REMEMBERED_VERSIONS, None)
 
     def _pooled(self, batch: JaggedBatch, version: int) -> NDArray[np.float32]:
         lengths = batch.lengths.reshape(len(batch.keys), -1)
