@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import shardbag
 from shardbag.base.errors import Error, InvalidModel
+from shardbag.base.signed_json import signed
 from shardbag.messages.models import encode_model
 from shardbag.model.id_map import IdMap
 from shardbag.model.model import Model
@@ -27,7 +28,6 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import keep, line_heads
 from shardbag.store.manifest import decode_manifest, encode_manifest
 from shardbag.store.rows import map_pieces
-from shardbag.store.signed import signed
 from shardbag.store.updates import read_update
 from shardbag.store.write import write_model
 from shardbag.v1.model_pb2 import Activation

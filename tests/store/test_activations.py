@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.signed_json import signed
 from shardbag.store.directory import ModelDirectory
-from shardbag.store.signed import signed
 from tests.store.models import column, set_row, write_zeros
 
 

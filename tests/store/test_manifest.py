@@ -3,10 +3,10 @@ import json
 import pytest
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.signed_json import checksum
 from shardbag.model.schema import Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.manifest import decode_manifest, encode_manifest
-from shardbag.store.signed import checksum
 from tests.store.models import table, write
 
 OWN = {"in_data_folder": False}

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from shardbag import InvalidModel, publish, publish_update
+from shardbag.base.signed_json import signed
 from shardbag.store.backends.local import LocalDraft
 from shardbag.store.compact import compact
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import revert
 from shardbag.store.prune import prune
-from shardbag.store.signed import signed
 from tests.compatibility import user
 from tests.store.models import column, just_before, set_row
 

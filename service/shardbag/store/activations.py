@@ -7,21 +7,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbag.base.errors import InvalidModel
-from shardbag.model.line import Line
-from shardbag.model.model import UNDERSTOOD
-from shardbag.store.backends.failures import skip_unusable
-from shardbag.store.backends.interface import Files
-from shardbag.store.manifest import VersionId as VersionId
-from shardbag.store.signed import (
+from shardbag.base.signed_json import (
     FORMAT,
-    decode_line,
     decode_signed,
-    encode_line,
     field_of,
     invalid_field,
     items_of,
     signed,
 )
+from shardbag.model.line import Line
+from shardbag.model.model import UNDERSTOOD
+from shardbag.store.backends.failures import skip_unusable
+from shardbag.store.backends.interface import Files
+from shardbag.store.manifest import VersionId as VersionId
+from shardbag.store.manifest import decode_line, encode_line
 
 _FOLDER = "activations"
 

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
+from shardbag.base.signed_json import is_text
 from shardbag.model.id_map import IdMap
 from shardbag.model.line import Line
 from shardbag.model.schema import Schema
@@ -24,7 +25,6 @@ from shardbag.store.keyed.layout import SortedRows
 from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, encode_manifest, requirements
 from shardbag.store.packing import pack_fallback_rows
-from shardbag.store.signed import is_text
 
 _NUMBER = re.compile(r"[1-9][0-9]*")
 

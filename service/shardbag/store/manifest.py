@@ -10,22 +10,20 @@ from weakref import WeakValueDictionary
 
 from shardbag.base.errors import InvalidModel
 from shardbag.base.names import first_repeated
-from shardbag.model.keyed import Keyed
-from shardbag.model.keys import directory_bits
-from shardbag.model.line import Line
-from shardbag.model.model import UNDERSTOOD
-from shardbag.model.schema import Schema, Table
-from shardbag.store.signed import (
+from shardbag.base.signed_json import (
     FORMAT,
-    decode_line,
     decode_signed,
-    encode_line,
     field_of,
     invalid_field,
     items_of,
     lists_of,
     signed,
 )
+from shardbag.model.keyed import Keyed
+from shardbag.model.keys import directory_bits
+from shardbag.model.line import Line
+from shardbag.model.model import UNDERSTOOD
+from shardbag.model.schema import Schema, Table
 
 MANIFEST = "manifest.json"
 # The integer kernels read a little past the last row, which would crash at the end of a mapping.
@@ -203,6 +201,18 @@ def encode_manifest(manifest: Manifest) -> bytes:
         for part, extent in parts.get(entry["name"], {}).items():
             entry[part] = {"offset": extent.offset, "size": extent.size, "crc32": extent.crc32}
     return signed(fields | {"tables": entries})
+
+
+def encode_line(line: Line) -> dict[str, Any]:
+    return {"version": line.first, "uid": line.uid, "numbers": line.runs}
+
+
+def decode_line(fields: Any) -> Line:
+    runs = lists_of(fields, "numbers", int)
+    numbers = [number for run in runs for number in run]
+    if {len(run) for run in runs} != {2} or numbers[0] < 1 or numbers != sorted(numbers):
+        raise InvalidModel("it is damaged: its line has no valid 'numbers'")
+    return Line(field_of(fields, "uid", str), runs)
 
 
 def _extents_by_table(data: DataFile) -> dict[str, dict[str, Extent]]:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from shardbag.store.signed import checksum
+from shardbag.base.signed_json import checksum
 from tests.support.cluster import shard
 from tests.support.models import mixed_model
 

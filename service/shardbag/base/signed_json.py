@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardbag.base.errors import InvalidModel
-from shardbag.model.line import Line
 
 FORMAT = 1
 # Numbers travel as int64. Bounding them also bounds the arithmetic that is done on them.
@@ -47,18 +46,6 @@ def decode_signed(text: bytes, understood: Collection[str]) -> dict[str, Any]:
     if fields.get("checksum") != expected:
         raise InvalidModel("it is damaged or was edited: its checksum does not match its content")
     return fields
-
-
-def encode_line(line: Line) -> dict[str, Any]:
-    return {"version": line.first, "uid": line.uid, "numbers": line.runs}
-
-
-def decode_line(fields: Any) -> Line:
-    runs = lists_of(fields, "numbers", int)
-    numbers = [number for run in runs for number in run]
-    if {len(run) for run in runs} != {2} or numbers[0] < 1 or numbers != sorted(numbers):
-        raise InvalidModel("it is damaged: its line has no valid 'numbers'")
-    return Line(field_of(fields, "uid", str), runs)
 
 
 # Not pydantic, which every command would then import: that measured 15% on top of a command's
