@@ -38,4 +38,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 20
       - run: .ci/run

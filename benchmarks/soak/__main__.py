@@ -13,7 +13,9 @@ from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.neighbours import neighbours
 from benchmarks.soak.outage import outage
 from benchmarks.soak.overload import overload
+from benchmarks.soak.storage import storage_outage
 from benchmarks.soak.traffic import Reference
+from benchmarks.soak.updates import many_updates
 from benchmarks.soak.versions import changing_versions
 
 PARTS = {
@@ -23,6 +25,8 @@ PARTS = {
     "versions": changing_versions,
     "certificates": renewed_certificates,
     "balancer": behind_haproxy,
+    "storage": storage_outage,
+    "updates": many_updates,
     "neighbours": neighbours,
 }
 
@@ -32,9 +36,10 @@ def main() -> None:
     flags.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="to run")
     flags.add_argument("--seed", type=int, default=0, help="of the requests and the faults")
     flags.add_argument("--requests", type=positive(int), default=10**6, help="under faults")
+    flags.add_argument("--updates", type=positive(int), default=10_000, help="of a few rows each")
     for name, default, text in (
         ("--fault-seconds", 90, "after this, no further fault starts, however few the requests"),
-        ("--outage-seconds", 30, "with no replica of a shard"),
+        ("--outage-seconds", 30, "with no replica of a shard, or no storage"),
         ("--overload-seconds", 10, "of each case"),
         ("--version-seconds", 60, "of updates, swaps, rollbacks and restarts"),
         ("--network-seconds", 45, "of certificate renewals, and of faults behind HAProxy"),

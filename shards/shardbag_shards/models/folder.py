@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from shardbag.base.errors import Error, InvalidModel
+from shardbag.store.backends.retries import polling
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import kept_beside_wanted
 from shardbag_shards.versions.loaded_version import Hardware, Planning
@@ -56,6 +57,7 @@ class Folder:
     def note_change(self) -> None:
         self._changed_at = time.monotonic()
 
+    @polling()
     def has_versions(self) -> bool:
         """A folder that cannot be read may have some."""
         try:
@@ -63,12 +65,14 @@ class Folder:
         except InvalidModel:
             return True
 
+    @polling()
     def holds_another_model(self, model_id: str) -> bool:
         try:
             return self.directory.newest().model_id != model_id
         except InvalidModel:
             return False
 
+    @polling()
     def kept_needs(self, settings: ShardSettings) -> list[list[int]]:
         """For each line that is kept beside the wanted version's: its bytes on every slot."""
         planning = replace(settings.planning, name=self.name)
@@ -77,6 +81,7 @@ class Folder:
             return [slot_bytes(planning.model(each).plan, each) for each in kept]
         return []
 
+    @polling()
     def open(
         self, settings: ShardSettings, memory: SharedMemory, on_change: Callable[[], None]
     ) -> tuple[Loader, VersionManager]:
