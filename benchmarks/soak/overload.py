@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+import os
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
+import psutil
+
 from benchmarks.harness import Row
-from benchmarks.soak.fleet import Fleet
+from benchmarks.soak.fleet import Fleet, Member
 from benchmarks.soak.stock_callers import GrpcCaller, HttpCaller
 from benchmarks.soak.traffic import Case, Reference
 from shardbag import AsyncClient
@@ -26,29 +30,59 @@ async def peak_rate(send: Send[Case], cases: Iterator[Case], seconds: float) -> 
     return peak
 
 
+@contextmanager
+def _own_core(fleet: Fleet, members: list[Member]) -> Iterator[None]:
+    """As on a machine of their own. Otherwise the callers would take a part of their capacity."""
+    cores = os.sched_getaffinity(0)
+    own = {max(cores)} if members else set()
+    others = cores - own or cores
+    wanted = {
+        each.process.pid: own if each in members else others
+        for each in (*fleet.routers, *fleet.shards)
+    }
+
+    def pin(by_process: dict[int, set[int]]) -> None:
+        for pid, allowed in by_process.items():
+            for thread in psutil.Process(pid).threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, allowed)
+
+    pin(wanted := wanted | {os.getpid(): others})
+    try:
+        yield
+    finally:
+        pin(dict.fromkeys(wanted, cores))
+
+
 async def overload(
     fleet: Fleet, reference: Reference, options: Namespace, broken: list[str]
 ) -> dict[str, list[Row]]:
     server, seconds = fleet.routers[0].server, options.overload_seconds
-    # With a case's samples and longest bag. Each is too large to share a message.
-    callers = {
-        "shardbag's client": (lambda timeout: AsyncClient(server.address, timeout), 300, 20),
-        "stock gRPC": (partial(GrpcCaller, server), 40, 1000),
-        "HTTP": (partial(HttpCaller, server), 8, 1000),
-    }
+    ours, stock = partial(AsyncClient, server.address), partial(GrpcCaller, server)
+    http = partial(HttpCaller, server)
+    # A caller, its requests' samples and longest bag, and the processes that limit their rate.
+    loads = [
+        ("shardbag's client", ours, (300, 20), fleet.shards),
+        ("stock gRPC", stock, (300, 20), []),  # Caller and router need over a core together.
+        ("stock gRPC", stock, (40, 1000), fleet.shards),
+        ("HTTP", http, (32, 20), fleet.routers),
+        ("HTTP", http, (8, 1000), fleet.routers),
+    ]
     rows = []
-    for name, (connect, *size) in callers.items():
+    for name, connect, size, limiting in loads:
         cases = itertools.cycle([reference.case(*size) for _ in range(8)])
-        async with connect(30) as caller:
-            peak = await peak_rate(partial(reference.look_up, caller), cases, seconds)
-        async with connect(options.deadline) as caller:
-            send, tally = partial(reference.look_up, caller), Tally()
-            await open_loop(send, cases, tally, rate=3 * peak, seconds=seconds, seed=options.seed)
+        with _own_core(fleet, limiting):
+            async with connect(30) as caller:
+                peak = await peak_rate(partial(reference.look_up, caller), cases, seconds)
+            async with connect(options.deadline) as caller:
+                send, tally, rate = partial(reference.look_up, caller), Tally(), 3 * peak
+                await open_loop(send, cases, tally, rate=rate, seconds=seconds, seed=options.seed)
         await asyncio.sleep(2 * options.deadline)  # Leftover work must not burden the next case.
         goodput = tally.answered / tally.seconds
         rows.append(
             {
                 "caller": name,
+                "samples x longest bag": "{} x {}".format(*size),
                 "peak/s": peak,
                 "sent/s": tally.send_delay.count / seconds,
                 "goodput/s": goodput,

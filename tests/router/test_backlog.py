@@ -1,6 +1,7 @@
 """Shedding by the time in the queue, on a simulated first-in, first-out server."""
 
 from collections import deque
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -48,15 +49,21 @@ def test_a_long_queue_is_no_fault_while_deadlines_allow_it(simulate):
     assert len(simulate([0] * 500 + [n / 100 for n in range(3000)], 0.01, 30)) == 3500
 
 
-def test_calls_that_come_with_too_little_time_are_refused_only_while_many_expire():
-    backlog = module.Backlog()
+@pytest.mark.parametrize("loop_share", [0.1, 0.9])
+def test_late_calls_are_refused_only_while_many_expire_and_the_loop_is_busy(
+    monkeypatch, loop_share
+):
+    clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: loop_share * now)
+    monkeypatch.setattr(module, "time", clock)
+    backlog, now = module.Backlog(), 100.0
     for _ in range(100):
         backlog.enter(1)
-        backlog.answered(0.02)
-    backlog.enter(1)
+        backlog.answered(0.002)
     for _ in range(3):
         backlog.enter(0.03)
         backlog.failed(has_expired=True)
-    with pytest.raises(Overloaded, match=r"this one has 0\.03 s left"):
-        backlog.enter(0.03)
-    backlog.enter(0.1)
+    with pytest.raises(Overloaded, match="has only") if loop_share > 0.5 else nullcontext():
+        backlog.check(0.1)
+    backlog.check(0.3)
+    now += 3
+    backlog.check(0.1)

@@ -9,6 +9,7 @@ from shardbag import InvalidModel, publish_update
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.lines import keep, line_heads, revert
 from shardbag.store.prune import prune
+from shardbag.store.root import Root
 from tests.compatibility.release import PINS
 from tests.support.versions import random_update
 
@@ -97,3 +98,33 @@ def test_a_released_directory_has_the_lines_that_it_records(name, lines, tmp_pat
     newest = directory.newest().version
     line = directory.line_of(directory.newest())
     assert directory.line_of(revert(directory, newest)) == line.with_version(newest + 1)
+
+
+def test_a_prune_refuses_to_guess_at_a_kept_line_that_it_cannot_read(history):
+    history.update()
+    keep(history.directory, 1)
+    history.swap()
+    (history.path / "2/manifest.json").write_text("{")
+    with pytest.raises(InvalidModel, match=r"nothing was removed.*2/manifest\.json"):
+        prune(ModelDirectory(history.path), 1)
+    assert history.directory.versions() == [1, 2, 3]
+
+
+def test_a_revert_keeps_the_pruned_versions_of_its_line(history):
+    history.update()
+    history.update()
+    history.directory.activate(1)
+    history.swap()
+    assert prune(history.directory, 1) == [2, 3]
+    history.revert(1)
+    history.directory.activate(None)
+    assert publish_update(history.path, history.expect_update(), base=2) == 6
+
+
+def test_stray_entries_of_a_root_hide_no_model(history):
+    root = Root(history.path.parent)
+    (history.path.parent / "loop").symlink_to("loop")
+    (history.path / str(2**64)).mkdir()
+    shutil.copytree(history.path / "1", history.path.parent / "1")
+    root.check()
+    assert [root.directory(name).numbers() for name in root.names()] == [[], [1]]

@@ -8,7 +8,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardbag.base.errors import Error, Unauthenticated, Unavailable
+from shardbag.base.context import CallContext
+from shardbag.base.errors import Error, InvalidRequest, Unauthenticated, Unavailable
 from shardbag.process.certificates import Certificates
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
@@ -43,6 +44,8 @@ class RpcServer:
         self._headers = ((MAX_QUEUED_HEADER, str(settings.max_queued_requests)),)
         self._responders: set[Responder] = set()
         self._is_draining = False
+        self.screen: Callable[[int, CallContext], None] = lambda method, context: None
+        """Sees each unary call before its message is read, and may raise to refuse it."""
         tls, is_mutual = settings.security.tls, settings.security.mutual_tls
         self.certificates = None if tls is None else Certificates(tls, is_mutual)
         guards = [] if settings.security.token is None else [_TokenCheck(settings.security)]
@@ -53,7 +56,8 @@ class RpcServer:
         _, self._service, stream_name = stream_path.split("/")
         methods: dict[str, Any] = {stream_name: grpc.stream_stream_rpc_method_handler(self._stream)}
         for name, method in unary.items():
-            methods[name] = grpc.unary_unary_rpc_method_handler(self._unary(method))
+            # The same on the wire, and the call can be refused before its message is read.
+            methods[name] = grpc.stream_unary_rpc_method_handler(self._unary(method))
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(self._service, methods)]
         )
@@ -121,15 +125,18 @@ class RpcServer:
             responder.send_heartbeat()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
 
-    def _unary(self, method: int) -> Callable[[bytes, GrpcContext], Awaitable[bytes]]:
-        async def answer(request: bytes, context: GrpcContext) -> bytes:
+    def _unary(self, method: int) -> Callable[[Any, GrpcContext], Awaitable[bytes]]:
+        async def answer(_: Any, context: GrpcContext) -> bytes:
             reservation, remaining = Reservation(), context.time_remaining()
-            # Runs once the reply has gone out, so that one that is not read still counts.
-            context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
             timeout = None if remaining is None else max(remaining, 1e-6)
             given = _header(context.invocation_metadata(), "x-request-id")
             call_context = context_for(timeout, [given] if given else [])
             try:
+                self.screen(method, call_context)
+                if not isinstance(request := await context.read(), bytes):
+                    raise InvalidRequest("the call has no message")
+                # Runs once the reply has gone out, so that one that is not read still counts.
+                context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
                 outcome = self._handler(Incoming(method, request, call_context, reservation))
                 response, data, message = (
                     outcome if isinstance(outcome, ReplyBody) else await outcome
@@ -186,4 +193,8 @@ def _header(metadata: Any, name: str) -> str | None:
 
 
 async def _abort(context: GrpcContext, error: Exception) -> None:
-    await context.abort(status_of(error).grpc, message_of(error))
+    try:
+        await context.abort(status_of(error).grpc, message_of(error))
+    except grpc.aio.InternalError:
+        # The caller has gone, and grpcio would log a traceback for each such call.
+        raise asyncio.CancelledError from None

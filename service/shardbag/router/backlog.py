@@ -1,6 +1,5 @@
 """Sheds lookups by the time that they spend in queues."""
 
-import asyncio
 import time
 
 from shardbag.base.errors import Overloaded
@@ -10,7 +9,8 @@ _BUSY_FROM, _BUSY_UNTIL = 8, 4
 _FEWEST_ANSWERS, _FEWEST_EXPIRED = 4, 3
 _MEMORY_SECONDS = 2.0
 _USUAL_TIMES_NEEDED = 3
-_EMPTY_TURNS = 16
+_MARGIN_SECONDS = 0.2
+_BUSY_LOOP_SHARE = 0.4
 
 
 class Backlog:
@@ -26,33 +26,24 @@ class Backlog:
         self._answered = self._counted_since = 0.0
         self._usual_seconds = 0.0
         self._expired, self._expired_at = 0, 0.0
-        self._turn = asyncio.Lock()
+        self._longest_seconds = 0.0
+        self._loop = _LoopUse()
 
     @property
     def is_busy(self) -> bool:
         return self._busy_since is not None
 
-    @property
-    def is_losing(self) -> bool:
-        return self._expired >= _FEWEST_EXPIRED
-
-    def enter(self, seconds: float) -> None:
-        """`seconds` is the time that the lookup has left."""
+    def check(self, seconds: float) -> None:
+        """`seconds` is the time that a lookup has left."""
         if self._count >= _BUSY_FROM:
             self._check_wait(seconds)
         if self._expired >= _FEWEST_EXPIRED:
             self._check_time_left(seconds)
+
+    def enter(self, seconds: float) -> None:
+        self.check(seconds)
         self._count += 1
-
-    async def let_others_arrive(self) -> None:
-        """Call it before costly work, so that a queue forms here, where it can be seen.
-
-        gRPC and uvloop each take in one call a turn of the event loop. If every turn did a
-        lookup's work too, calls would be taken in no faster than they are served.
-        """
-        async with self._turn:
-            for _ in range(_EMPTY_TURNS):
-                await asyncio.sleep(0)
+        self._longest_seconds = max(seconds, 0.999 * self._longest_seconds)
 
     def answered(self, seconds: float) -> None:
         self._answered += 1
@@ -89,11 +80,34 @@ class Backlog:
             )
 
     def _check_time_left(self, seconds: float) -> None:
-        """gRPC queues calls out of our sight, and hands them over with little time left."""
-        if time.monotonic() - self._expired_at > _MEMORY_SECONDS:
+        """gRPC queues calls out of our sight, and hands them over when their time is nearly up.
+
+        Refusing all of those is the quickest way through that queue, to calls that can be served.
+        """
+        now = time.monotonic()
+        if now - self._expired_at > _MEMORY_SECONDS:
             self._expired = 0
-        elif self._count and seconds < _USUAL_TIMES_NEEDED * self._usual_seconds:
+            return
+        margin = min(self._longest_seconds / 2, _MARGIN_SECONDS)
+        if seconds < max(margin, _USUAL_TIMES_NEEDED * self._usual_seconds) and self._loop.is_busy(
+            now
+        ):
+            self._expired_at = now
             raise Overloaded(
-                f"the router is overloaded: lookups take {self._usual_seconds:.2g} s and many "
-                f"expire, and this one has {seconds:.2g} s left"
+                f"the router is overloaded: calls wait to be read, and this one has only "
+                f"{seconds:.2g} s left"
             )
+
+
+class _LoopUse:
+    """Whether the event loop has lately had little rest. Otherwise no call waits to be read."""
+
+    def __init__(self) -> None:
+        self._at, self._cpu_seconds, self._is_busy = 0.0, 0.0, False
+
+    def is_busy(self, now: float) -> bool:
+        if now - self._at > 0.1:
+            used = time.thread_time() - self._cpu_seconds
+            self._is_busy = used > _BUSY_LOOP_SHARE * (now - self._at)
+            self._at, self._cpu_seconds = now, self._cpu_seconds + used
+        return self._is_busy

@@ -19,6 +19,7 @@ _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,255})"')
 _TIMEOUT = re.compile(rb'"timeout"\s*:\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)[\s,}]')
 _REMEMBER_SECONDS = 30.0
 _LEAST_PATIENCE = 0.1
+_EMPTY_TURNS = 16
 
 
 class HttpBacklogs:
@@ -27,6 +28,7 @@ class HttpBacklogs:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._patience: dict[str, tuple[float, float]] = {}
         """By model: the seconds after which a caller had gone, and until when that counts."""
 
@@ -49,7 +51,11 @@ class HttpBacklogs:
 
         watching = asyncio.create_task(watch())
         try:
-            await backlog.let_others_arrive()
+            # uvloop accepts one connection a turn. If each turn parsed a body too, the queue would
+            # form in the kernel, where it cannot be seen.
+            async with self._turns[model]:
+                for _ in range(_EMPTY_TURNS):
+                    await asyncio.sleep(0)
             if watching.done():
                 raise DeadlineExceeded("the caller hung up while the request was waiting")
             yield

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardbag import native
 from shardbag.base.context import CallContext
-from shardbag.base.errors import InvalidRequest, NotFound
+from shardbag.base.errors import InvalidRequest, NotFound, Overloaded
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.report import describe_cluster
 from shardbag.fanout.admitted import combine_admitted
@@ -44,7 +44,6 @@ from shardbag.v1.copies_pb2 import Contents, GetContentsRequest, RowsRequest
 
 log = logging.getLogger(__name__)
 
-_COSTLY_BYTES = 2**15
 _UNARY = {
     "Lookup": stream_pb2.METHOD_LOOKUP,
     "GetModel": stream_pb2.METHOD_GET_MODEL,
@@ -80,6 +79,7 @@ class Router:
         self._batcher = Batcher(self._local.lookup, combine_admitted)
         self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
         self._route_budget = RouteBudget()
+        self.server.rpc.screen = self._screen
 
     async def run(self) -> None:
         log.info("row kernels: %s", native.IMPLEMENTATION)
@@ -123,10 +123,6 @@ class Router:
                 backlog.enter(context.seconds)
                 try:
                     pooled = None
-                    if size > _COSTLY_BYTES and (backlog.is_losing or backlog.is_busy):
-                        place.take(admission, size, context.model if catalog.are_several else None)
-                        await backlog.let_others_arrive()
-                        place.give_back()
                     if request.num_keys >= FEWEST_KEYS and not self._route_budget.allows(request):
                         pooled = await self._run_padded(request, size, context, place, started)
                     pooled = pooled or await self._run(request, size, context, place, started)
@@ -146,6 +142,16 @@ class Router:
             raise
         recorder.succeeded(context, count)
         return pooled
+
+    def _screen(self, method: int, context: CallContext) -> None:
+        """Reading a call is much of what refusing it costs, but a root must, to learn its model."""
+        if method == stream_pb2.METHOD_LOOKUP and not self._catalog.is_root:
+            context.model = self._catalog.label_for(None)
+            try:
+                self._backlogs[context.model].check(context.seconds)
+            except Overloaded as error:
+                self.server.recorder.failed(context, error)
+                raise
 
     def _run(
         self, request: Request, size: int, context: CallContext, place: Reservation, started: float

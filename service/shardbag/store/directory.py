@@ -26,7 +26,7 @@ from shardbag.store.manifest import MANIFEST as MANIFEST
 from shardbag.store.manifest import Manifest, encode_manifest, requirements
 from shardbag.store.packing import pack_fallback_rows
 
-_NUMBER = re.compile(r"[1-9][0-9]*")
+_NUMBER = re.compile(r"[1-9][0-9]{0,17}")  # Longer ones would not fit in a message.
 
 
 @dataclass(frozen=True)
@@ -235,6 +235,10 @@ class ModelDirectory:
     def _whole_line(self, member: Manifest, numbers: list[int]) -> Line:
         """Its line with the later versions too, all of which the last of them lists."""
         line, others = self.line_of(member), list[Line]()
+        # A pin remembers those that have been pruned since.
+        with skip_unusable():
+            if (pinned := self.records.latest().pinned_line) and pinned.uid == line.uid:
+                line = line.with_runs(pinned.runs)
         for number in reversed(numbers[bisect_right(numbers, member.version) :]):
             others = [other for other in others if other.first <= number]
             if not any(other.has(number) for other in others):

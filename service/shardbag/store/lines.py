@@ -20,8 +20,11 @@ class LineHead(NamedTuple):
     newest: VersionId
 
 
-def line_heads(directory: ModelDirectory) -> Iterator[LineHead]:
-    """The newest line first. It reads about one manifest of each, and skips unusable ones."""
+def line_heads(directory: ModelDirectory, unusable: list[int] | None = None) -> Iterator[LineHead]:
+    """The newest line first. It reads about one manifest of each.
+
+    It skips those that it cannot use, and adds their numbers to `unusable`.
+    """
     done: list[Line] = []
     done_uids: set[str] = set()
     known = {line.uid: line for line in filter(None, [directory.records.latest().pinned_line])}
@@ -36,6 +39,9 @@ def line_heads(directory: ModelDirectory) -> Iterator[LineHead]:
                 done_uids.add(line.uid)
                 done.append(line)
                 yield LineHead(line, VersionId(number, manifest.uid))
+            continue
+        if unusable is not None:
+            unusable.append(number)
 
 
 def find_heads(

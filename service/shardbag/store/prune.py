@@ -112,8 +112,15 @@ def _choose(
 
 
 def _newest_of_lines(directory: ModelDirectory, uids: Collection[str]) -> set[int]:
-    heads = line_heads(directory) if uids else ()
-    return {head.newest.number for head in heads if head.line.uid in uids}
+    """With any versions that cannot be read, and so may be the newest of one of them."""
+    newest, unusable, left = set[int](), list[int](), set(uids)
+    for head in line_heads(directory, unusable) if uids else ():
+        if head.line.uid in left:
+            newest.add(head.newest.number)
+            left.remove(head.line.uid)
+        if not left:
+            break
+    return newest.union(unusable)
 
 
 def _recently_served(

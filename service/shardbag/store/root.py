@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from shardbag.base.errors import InvalidModel
+from shardbag.store.backends.failures import skip_unusable
 from shardbag.store.backends.interface import open_files
 from shardbag.store.backends.retries import polling
 from shardbag.store.directory import MANIFEST, ModelDirectory
@@ -36,9 +37,16 @@ class Root:
 
     def check(self) -> None:
         """Refuse what cannot be listed, or is one model's directory."""
-        for name in self._names():
-            if name.isdecimal() and self._files.exists(f"{name}/{MANIFEST}"):
-                raise InvalidModel(
-                    f"{self} is a model directory, not a root of models; give the folder above "
-                    "it, or leave --root out"
-                )
+        names = self._names()
+        versions = [n for n in names if n.isdecimal() and self._files.exists(f"{n}/{MANIFEST}")]
+        # One import into the root itself, by mistake, must not stop the models beside it.
+        if versions and not any(map(self._has_versions, names)):
+            raise InvalidModel(
+                f"{self} is a model directory, not a root of models; give the folder above "
+                "it, or leave --root out"
+            )
+
+    def _has_versions(self, name: str) -> bool:
+        with skip_unusable():
+            return bool(self.directory(name).versions())
+        return False

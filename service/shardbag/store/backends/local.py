@@ -76,7 +76,7 @@ class LocalFiles:
 
     def folders(self) -> list[str]:
         with explained(f"cannot list {self.root}"), os.scandir(self.root) as found:
-            return [entry.name for entry in found if entry.is_dir()]
+            return [entry.name for entry in found if os.path.isdir(entry)]
 
     def stamp(self) -> Hashable:
         times: list[Hashable] = []
