@@ -64,6 +64,7 @@ def programs(tmp_path_factory):
         assert_runs_without_us(*paths)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", MODELS)
 def test_the_dense_half_equals_the_model_in_every_form(originals, attached, client, programs, name):
     halves = split(attached(name), arguments_for(name, 4))
