@@ -60,8 +60,8 @@ async def _changing_keys(model: Model, options: argparse.Namespace) -> dict[str,
         is_sent = random.random(TABLES) > 0.1
         ids = random.integers(ROWS, size=is_sent.sum())
         keys = tuple(key for key, sent in zip(model.keys, is_sent, strict=True) if sent)
-        empty.append(Arrays(model.keys, ids, is_sent.astype(np.int32)))
-        left_out.append(Arrays(keys, ids, np.ones(len(ids), np.int32)))
+        empty.append(Arrays(model.keys, ids, is_sent.astype(np.int32), None))
+        left_out.append(Arrays(keys, ids, np.ones(len(ids), np.int32), None))
     with serve(model, 2) as server:
         async with both_modes(server) as systems:
             loads = {"sent with empty bags": empty, "left out": left_out}

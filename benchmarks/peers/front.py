@@ -19,6 +19,7 @@ from benchmarks.model import Answer, Model
 from benchmarks.processes import HOST, Server
 from benchmarks.system import TIMEOUT, Lookup
 from shardbag.loadgen.workload import Arrays
+from shardbag.process.settings import Settings
 from shardbag.transport.channels import BULK_TRANSFER, MAX_MESSAGE_BYTES, server_options
 
 
@@ -46,7 +47,7 @@ def arguments() -> argparse.Namespace:
 
 
 async def listen(port: int, handler: "grpc.RpcMethodHandler[Any, Any]") -> None:
-    server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES))
+    server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES, Settings.max_connections))
     service = grpc.method_handlers_generic_handler("peer.Embeddings", {"Lookup": handler})
     server.add_generic_rpc_handlers([service])
     server.add_insecure_port(f"{HOST}:{port}")
