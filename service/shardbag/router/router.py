@@ -157,8 +157,8 @@ class Router:
         self, request: Request, size: int, context: CallContext, place: Reservation, started: float
     ) -> Awaitable[Pooled]:
         admitted = self._fanout.admit(request)
-        # A request is held as it came, and again as arrays.
-        held = 2 * size + admitted.split_bytes + admitted.reply_bytes
+        # A request is held by gRPC, as it came, and again as arrays.
+        held = 3 * size + admitted.split_bytes + admitted.reply_bytes
         place.take(
             self.server.admission, held, context.model if self._catalog.are_several else None
         )
