@@ -1,6 +1,7 @@
 """Lookups straight to the shards, whose addresses come from a router."""
 
 import asyncio
+import itertools
 import weakref
 from contextlib import suppress
 from dataclasses import fields
@@ -24,6 +25,8 @@ from shardbag.transport.streams.interface import Transport
 from shardbag.v1 import embeddings_pb2 as pb
 
 _REFRESH_SECONDS = 0.5
+# An idle client asks less often. If it is out of date, its next lookup asks before it fails.
+_TICKS_AT_REST = 6
 _ASK_SECONDS = 5.0
 # How long the first lookup waits for connections to the shards that the router has.
 _SETTLE_SECONDS = 3.0
@@ -52,8 +55,10 @@ class Direct:
         )
         self._route_budget = RouteBudget()
         self._follower: asyncio.Task[None] | None = None
+        self._was_used = False
 
     async def lookup(self, request: Request, context: CallContext, copies: bytes | None) -> Pooled:
+        self._was_used = True
         options = request.options
         if self._catalog.find(options.model) not in self._started:
             await self._start(options.model)
@@ -147,10 +152,12 @@ class Direct:
         return agrees() or version is not served.current
 
     async def _follow(self) -> None:
-        while True:
+        for tick in itertools.count(1):
             await asyncio.sleep(_REFRESH_SECONDS)
-            with suppress(Error):  # Without a router, the shards that are known still answer.
-                await self._refresh()
+            if self._was_used or tick % _TICKS_AT_REST == 0:
+                self._was_used = False
+                with suppress(Error):  # Without a router, the shards that are known still answer.
+                    await self._refresh()
 
     async def _refresh(self, name: str | None = None) -> pb.Cluster:
         report = await self._routers.cluster(_ASK_SECONDS, name, is_brief=True)

@@ -120,6 +120,8 @@ class Connection:
         self._cancelled: list[int] = []
         self._wants_ping = self._is_flush_due = False
         self._silent_ticks = self._moving_ticks = 0
+        self._wake_watch: asyncio.Future[None] | None = None
+        """With no call under way there is no silence to count, and ticks would only cost CPU."""
         self._finished = asyncio.Event()
 
     @property
@@ -163,6 +165,10 @@ class Connection:
         call_id = next(self._ids)
         self._listeners[call_id] = listener
         self._unsent[call_id] = call
+        if (idle := self._wake_watch) is not None:
+            self._wake_watch = None
+            if not idle.done():
+                idle.set_result(None)
         self._flush_soon()
         return call_id
 
@@ -198,6 +204,9 @@ class Connection:
     async def _count_silence(self) -> None:
         """Pings go through the peer's event loop, which gRPC's own keepalive does not."""
         while True:
+            if not (self._listeners or self._silent_ticks) and self.is_greeted:
+                self._wake_watch = self._loop.create_future()
+                await self._wake_watch
             await asyncio.sleep(_TICK_SECONDS)
             if self._listeners or self._silent_ticks or not self.max_request_bytes:
                 self._silent_ticks += 1
