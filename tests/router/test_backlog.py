@@ -49,20 +49,25 @@ def test_a_long_queue_is_no_fault_while_deadlines_allow_it(simulate):
     assert len(simulate([0] * 500 + [n / 100 for n in range(3000)], 0.01, 30)) == 3500
 
 
-@pytest.mark.parametrize("loop_share", [0.1, 0.9])
+@pytest.mark.parametrize(
+    ("running", "waiting", "is_busy"), [(0.1, 0, False), (0.9, 0, True), (0.2, 0.7, True)]
+)
 def test_late_calls_are_refused_only_while_many_expire_and_the_loop_is_busy(
-    monkeypatch, loop_share
+    monkeypatch, tmp_path, running, waiting, is_busy
 ):
-    clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: loop_share * now)
+    clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: running * now)
     monkeypatch.setattr(module, "time", clock)
     backlog, now = module.Backlog(), 100.0
+    monkeypatch.setattr(module, "_SCHEDULER_STATS", stats := tmp_path / "schedstat")
+    if waiting:
+        stats.write_text(f"{running * now * 1e9:.0f} {waiting * now * 1e9:.0f} 7\n")
     for _ in range(100):
         backlog.enter(1)
         backlog.answered(0.002)
     for _ in range(3):
         backlog.enter(0.03)
         backlog.failed(has_expired=True)
-    with pytest.raises(Overloaded, match="has only") if loop_share > 0.5 else nullcontext():
+    with pytest.raises(Overloaded, match="has only") if is_busy else nullcontext():
         backlog.check(0.1)
     backlog.check(0.3)
     now += 3

@@ -1,6 +1,7 @@
 """Sheds lookups by the time that they spend in queues."""
 
 import time
+from pathlib import Path
 
 from shardbag.base.errors import Overloaded
 
@@ -11,6 +12,7 @@ _MEMORY_SECONDS = 2.0
 _USUAL_TIMES_NEEDED = 3
 _MARGIN_SECONDS = 0.2
 _BUSY_LOOP_SHARE = 0.4
+_SCHEDULER_STATS = Path("/proc/thread-self/schedstat")
 
 
 class Backlog:
@@ -103,11 +105,19 @@ class _LoopUse:
     """Whether the event loop has lately had little rest. Otherwise no call waits to be read."""
 
     def __init__(self) -> None:
-        self._at, self._cpu_seconds, self._is_busy = 0.0, 0.0, False
+        self._at, self._seconds, self._is_busy = 0.0, 0.0, False
 
     def is_busy(self, now: float) -> bool:
         if now - self._at > 0.1:
-            used = time.thread_time() - self._cpu_seconds
+            used = time.thread_time() + _seconds_waited_for_a_core() - self._seconds
             self._is_busy = used > _BUSY_LOOP_SHARE * (now - self._at)
-            self._at, self._cpu_seconds = now, self._cpu_seconds + used
+            self._at, self._seconds = now, self._seconds + used
         return self._is_busy
+
+
+def _seconds_waited_for_a_core() -> float:
+    """A loop that shares its core gets little CPU time, and still has no rest."""
+    try:
+        return int(_SCHEDULER_STATS.read_text().split()[1]) / 1e9
+    except OSError:  # Only Linux keeps this count.
+        return 0.0
