@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 
 from benchmarks.harness import Row
-from benchmarks.soak.fleet import Fleet, Member
+from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.stock_callers import GrpcCaller, HttpCaller
 from benchmarks.soak.traffic import Case, Reference
 from shardbag import AsyncClient
@@ -31,15 +31,11 @@ async def peak_rate(send: Send[Case], cases: Iterator[Case], seconds: float) -> 
 
 
 @contextmanager
-def _own_core(fleet: Fleet, members: list[Member]) -> Iterator[None]:
-    """As on a machine of their own. Otherwise the callers would take a part of their capacity."""
+def _own_core(fleet: Fleet) -> Iterator[None]:
+    """Gives the service one core and the caller the rest, so that sending takes no capacity."""
     cores = os.sched_getaffinity(0)
-    own = {max(cores)} if members else set()
-    others = cores - own or cores
-    wanted = {
-        each.process.pid: own if each in members else others
-        for each in (*fleet.routers, *fleet.shards)
-    }
+    own = {max(cores)}
+    wanted = {each.process.pid: own for each in (*fleet.routers, *fleet.shards)}
 
     def pin(by_process: dict[int, set[int]]) -> None:
         for pid, allowed in by_process.items():
@@ -47,7 +43,7 @@ def _own_core(fleet: Fleet, members: list[Member]) -> Iterator[None]:
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, allowed)
 
-    pin(wanted := wanted | {os.getpid(): others})
+    pin(wanted := wanted | {os.getpid(): cores - own or cores})
     try:
         yield
     finally:
@@ -60,18 +56,18 @@ async def overload(
     server, seconds = fleet.routers[0].server, options.overload_seconds
     ours, stock = partial(AsyncClient, server.address), partial(GrpcCaller, server)
     http = partial(HttpCaller, server)
-    # A caller, its requests' samples and longest bag, and the processes that limit their rate.
+    # A caller, and its requests' samples and longest bag.
     loads = [
-        ("shardbag's client", ours, (300, 20), fleet.shards),
-        ("stock gRPC", stock, (300, 20), []),  # Caller and router need over a core together.
-        ("stock gRPC", stock, (40, 1000), fleet.shards),
-        ("HTTP", http, (32, 20), fleet.routers),
-        ("HTTP", http, (8, 1000), fleet.routers),
+        ("shardbag's client", ours, (300, 20)),
+        ("stock gRPC", stock, (300, 20)),
+        ("stock gRPC", stock, (40, 1000)),
+        ("HTTP", http, (32, 20)),
+        ("HTTP", http, (8, 1000)),
     ]
     rows = []
-    for name, connect, size, limiting in loads:
+    for name, connect, size in loads:
         cases = itertools.cycle([reference.case(*size) for _ in range(8)])
-        with _own_core(fleet, limiting):
+        with _own_core(fleet):
             async with connect(30) as caller:
                 peak = await peak_rate(partial(reference.look_up, caller), cases, seconds)
             async with connect(options.deadline) as caller:
