@@ -20,7 +20,7 @@ from benchmarks.processes import HOST, ROOT, BenchmarkError, Server
 
 _WAIT_SECONDS = 120
 # Below the range from which the kernel picks ports, so none is taken while its server is down.
-_ports = iter(random.sample(range(10_000, 32_000), 1000))
+_ports = iter(random.sample(range(10_000, 12_000), 1000))
 
 
 Https = Callable[[], ssl.SSLContext]

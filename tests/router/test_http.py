@@ -126,6 +126,8 @@ def test_errors_name_their_cause_in_json(http, path, body, status, cause):
     ],
 )
 def test_wrong_methods_and_paths(http, method, path, status, allowed):
+    if allowed == "GET" and http.head(path).status_code == 200:  # Newer FastAPIs serve it too.
+        allowed = "GET, HEAD"
     response = http.request(method, path)
     assert (response.status_code, response.headers.get("allow")) == (status, allowed)
     assert response.json()["error"]

@@ -24,7 +24,10 @@ COMMAND = [sys.executable, "-m", "shardbag"]
 START_SECONDS = 120
 
 # Below the range from which the kernel picks ports, so that no connection can take one meanwhile.
-_ports = itertools.cycle(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
+# For the same reason each pytest worker has its own, and the soak has those below.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_own_ports = range(12_000 + _worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_ports = itertools.cycle(random.SystemRandom().sample(_own_ports, len(_own_ports)))
 _direct = urllib.request.ProxyHandler({})
 
 
