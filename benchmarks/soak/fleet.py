@@ -20,6 +20,7 @@ from benchmarks.processes import HOST, ROOT, BenchmarkError, Server
 
 _WAIT_SECONDS = 120
 # Below the range from which the kernel picks ports, so none is taken while its server is down.
+# The tests, which may run beside a soak, take theirs from 12,000 up.
 _ports = iter(random.sample(range(10_000, 12_000), 1000))
 
 

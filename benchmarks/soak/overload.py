@@ -36,6 +36,7 @@ def _own_core(fleet: Fleet) -> Iterator[None]:
     cores = os.sched_getaffinity(0)
     own = {max(cores)}
     wanted = {each.process.pid: own for each in (*fleet.routers, *fleet.shards)}
+    wanted[os.getpid()] = cores - own or cores
 
     def pin(by_process: dict[int, set[int]]) -> None:
         for pid, allowed in by_process.items():
@@ -43,7 +44,7 @@ def _own_core(fleet: Fleet) -> Iterator[None]:
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, allowed)
 
-    pin(wanted := wanted | {os.getpid(): cores - own or cores})
+    pin(wanted)
     try:
         yield
     finally:
