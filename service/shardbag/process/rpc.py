@@ -1,10 +1,13 @@
 """The gRPC side of a server: its streams, the token check, health and reflection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, cast
 
 import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -56,16 +59,27 @@ class RpcServer:
         _, self._service, stream_name = stream_path.split("/")
         methods: dict[str, Any] = {stream_name: grpc.stream_stream_rpc_method_handler(self._stream)}
         for name, method in unary.items():
-            # The same on the wire, and the call can be refused before its message is read.
-            methods[name] = grpc.stream_unary_rpc_method_handler(self._unary(method))
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(self._service, methods)]
-        )
+            methods[name] = self._unary(method, handler)
+        self._services: list[str] = []
+        self._descriptors = _Descriptors()
+        self._add_methods(self._service, methods)
         self._health = _Health()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [self._service, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
         self.port = self._bind(settings)
+
+    def add_service(
+        self, service: ServiceDescriptor, unary: Mapping[str, tuple[int, Handler]]
+    ) -> None:
+        """Before `start`. Each method has a handler, and the number that `screen` sees."""
+        self._descriptors.pools.insert(0, service.file.pool)
+        methods = {name: self._unary(*method) for name, method in unary.items()}
+        self._add_methods(service.full_name, methods)
+
+    def _add_methods(self, service: str, methods: dict[str, Any]) -> None:
+        self._services.append(service)
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service, methods)]
+        )
 
     def _bind(self, settings: Settings) -> int:
         listen(settings.host, settings.port, "--port").close()  # gRPC would not say what is wrong.
@@ -78,11 +92,13 @@ class RpcServer:
             raise Error(f"cannot listen on {address}; choose another --port or --host") from None
 
     async def start(self) -> None:
+        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server, cast(Any, self._descriptors))
         await self.set_ready(False)
         await self._server.start()
 
     async def set_ready(self, is_ready: bool) -> None:
-        for service in ("", self._service):
+        for service in ("", *self._services):
             await self._health.set(service, _SERVING if is_ready else _NOT_SERVING)
 
     @property
@@ -125,7 +141,7 @@ class RpcServer:
             responder.send_heartbeat()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
 
-    def _unary(self, method: int) -> Callable[[Any, GrpcContext], Awaitable[bytes]]:
+    def _unary(self, method: int, handler: Handler) -> Any:
         async def answer(_: Any, context: GrpcContext) -> bytes:
             reservation, remaining = Reservation(), context.time_remaining()
             timeout = None if remaining is None else max(remaining, 1e-6)
@@ -137,7 +153,7 @@ class RpcServer:
                     raise InvalidRequest("the call has no message")
                 # Runs once the reply has gone out, so that one that is not read still counts.
                 context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
-                outcome = self._handler(Incoming(method, request, call_context, reservation))
+                outcome = handler(Incoming(method, request, call_context, reservation))
                 response, data, message = (
                     outcome if isinstance(outcome, ReplyBody) else await outcome
                 )
@@ -149,7 +165,24 @@ class RpcServer:
                 with_field(LookupResponse.VALUES_FIELD_NUMBER, data, response) if data else response
             )
 
-        return answer
+        # The same on the wire, and the call can be refused before its message is read.
+        return grpc.stream_unary_rpc_method_handler(answer)
+
+
+class _Descriptors:
+    """Protobuf's pools as one, for reflection, since another's service may have its own pool."""
+
+    def __init__(self) -> None:
+        self.pools = [descriptor_pool.Default()]
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def find(*arguments: Any) -> Any:
+            for pool in self.pools:
+                with suppress(KeyError):
+                    return getattr(pool, method)(*arguments)
+            raise KeyError(arguments)
+
+        return find
 
 
 class _Health(health.aio.HealthServicer):
