@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from shardbag.base.context import CallContext
+from shardbag.base.context import CallContext, Headers
 from shardbag.base.errors import Error, InvalidRequest, Overloaded
 from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
 from shardbag.transport.admission import Reservation
@@ -41,8 +41,14 @@ Handler = Callable[[Incoming], ReplyBody | Coroutine[Any, Any, ReplyBody]]
 GrpcContext = grpc.aio.ServicerContext[bytes, bytes]
 
 
-def context_for(timeout: float | None, request_ids: Sequence[str]) -> CallContext:
-    return CallContext(min(timeout or DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS), request_ids)
+def context_for(
+    timeout: float | None, request_ids: Sequence[str], headers: Headers = ()
+) -> CallContext:
+    """The context of a call that has reached a server. A `traceparent` in `headers` is followed."""
+    seconds = min(timeout or DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS)
+    context = CallContext(seconds, request_ids, "other")
+    context.headers = headers
+    return context
 
 
 class Responder:
