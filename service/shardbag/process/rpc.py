@@ -51,7 +51,10 @@ class RpcServer:
         """Sees each unary call before its message is read, and may raise to refuse it."""
         tls, is_mutual = settings.security.tls, settings.security.mutual_tls
         self.certificates = None if tls is None else Certificates(tls, is_mutual)
-        guards = [] if settings.security.token is None else [_TokenCheck(settings.security)]
+        self.probes: set[str] = set()
+        """The paths of the methods that, like the health service, need no token."""
+        security = settings.security
+        guards = [] if security.token is None else [_TokenCheck(security, self.probes)]
         self._server = grpc.aio.server(
             interceptors=guards, options=server_options(max_request_bytes, settings.max_connections)
         )
@@ -203,12 +206,13 @@ class _Health(health.aio.HealthServicer):
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, security: Security) -> None:
-        self._security = security
+    def __init__(self, security: Security, probes: set[str]) -> None:
+        self._security, self._probes = security, probes
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         try:
-            if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            path = handler_call_details.method
+            if not (path.startswith(f"/{health.SERVICE_NAME}/") or path in self._probes):
                 metadata = handler_call_details.invocation_metadata
                 self._security.check_token(_header(metadata, "authorization"))
         except Unauthenticated as error:
