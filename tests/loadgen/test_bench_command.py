@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Schema, Table
 from shardbag.store.directory import ModelDirectory
 from shardbag.store.write import write_model
-from tests.support.cluster import Cluster, serve
+from tests.support.cluster import COMMAND, Cluster, serve
 
 QUICK = ("--seconds", 0.2, "--warmup", 0)
 
@@ -80,6 +81,68 @@ def test_an_open_loop_answers_every_seeded_arrival(address):
     assert "0/0.2 s: " in result.stderr
 
 
+def search(address, flags):
+    arguments = [address, *QUICK, "--batch-size", 1, "--find-rate", *flags.split()]
+    return ["bench", *map(str, arguments)]
+
+
+def test_a_search_reports_the_rate_that_met_the_bound(address):
+    flags = "--p99 250 --min-rate 50 --max-rate 100 --json"
+    ended = CliRunner().invoke(app, search(address, flags))
+    result = json.loads(ended.stdout)
+    assert ended.exit_code == 0
+    assert ended.stderr.startswith("step 1: 100 requests/s for 5 s\n")
+    [best] = [step for step in result["steps"] if step["met"]][-1:]
+    assert (best["rate"], best["errors"]) == (result["highest_rate"], {})
+    assert best["answered"] > 400
+    assert best["latency_ms"]["p99"] <= 250
+
+
+def test_a_search_for_an_impossible_bound_fails(address):
+    ended = CliRunner().invoke(app, search(address, "--p99 0.001 --min-rate 1000"))
+    assert ended.exit_code == 1
+    assert ended.stderr.count(": missed (") == 2
+    assert "met at" not in ended.stdout
+    assert ended.stdout.endswith("even --min-rate missed the bound\n")
+
+
+def test_a_search_starts_no_step_that_it_has_no_time_for(address):
+    flags = "--p99 0.001 --min-rate 1000 --max-seconds 1.5 --json"
+    ended = CliRunner().invoke(app, search(address, flags))
+    assert (ended.exit_code, json.loads(ended.stdout)["ending"]) == (1, "max_seconds")
+    assert "step 2" not in ended.stderr
+
+
+def test_ctrl_c_ends_a_search_with_the_steps_so_far(address):
+    command = [*COMMAND, *search(address, "--p99 0.001 --min-rate 500 --json")]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert any("missed" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate(timeout=60)
+    result = json.loads(output)
+    assert (process.returncode, result["ending"], len(result["steps"])) == (130, "interrupted", 1)
+    assert "Traceback" not in errors
+
+
+@pytest.mark.heavy
+def test_a_search_keeps_its_steps_when_the_service_is_lost(counting_dir, monkeypatch):
+    monkeypatch.setattr("shardbag.loadgen.find_rate._QUIET_SECONDS", 0)
+    with Cluster(counting_dir, 1) as cluster:
+
+        def kill_after_a_step(line, err=False):
+            lines.append(line)
+            if "missed" in line and err:
+                cluster.router.kill()
+
+        lines = []
+        monkeypatch.setattr("typer.echo", kill_after_a_step)
+        flags = "--p99 0.001 --min-rate 1000 --timeout 0.5 --local-bytes 0 --json"
+        ended = CliRunner().invoke(app, search(cluster.address, flags))
+    result = json.loads(lines[-1])
+    assert (ended.exit_code, result["ending"], len(result["steps"])) == (1, "unavailable", 1)
+
+
 def test_every_kind_of_table_takes_the_load(tmp_path):
     tables = (
         Table("sequence", 8, 4, ("sequence", "shared"), "none"),
@@ -118,6 +181,15 @@ def test_a_trace_is_replayed(address, tmp_path):
         ("ADDRESS --rate 5 --callers 2", "give --callers or --rate, not both"),
         ("ADDRESS --rate 0", "--rate must be from"),
         ("ADDRESS --seconds inf", "--seconds must be from"),
+        ("ADDRESS --find-rate", "--find-rate needs --p99"),
+        ("ADDRESS --p99 0", "--p99 only applies with --find-rate"),
+        ("ADDRESS --find-rate --p99 nan", "--p99 must be from"),
+        ("ADDRESS --find-rate --p99 9 --rate 5", "give --find-rate or --rate, not both"),
+        ("ADDRESS --find-rate --p99 9 --callers 5", "give --find-rate or --callers, not both"),
+        ("--write-model DIR --find-rate", "give --find-rate or --write-model, not both"),
+        ("ADDRESS --find-rate --p99 9 --min-rate 6 --max-rate 5", "from 0.001 to 5, not 6"),
+        ("ADDRESS --find-rate --p99 5000", "must be under --timeout, 5 s"),
+        ("ADDRESS --find-rate --p99 9 --max-rate 0.5", "needs 1001 s to measure a p99"),
         ("ADDRESS --dtype int8", "replies are fp32 or fp16"),
         ("ADDRESS --rows 5", "--rows only applies with --write-model"),
         ("ADDRESS --offsets DIR", "--offsets only applies with --trace"),

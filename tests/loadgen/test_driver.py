@@ -80,6 +80,13 @@ def test_an_open_loop_charges_a_stall_to_the_requests_that_it_held_up():
     assert tally.latency.percentile_ms(1) > 99
 
 
+def test_an_open_loop_that_ends_a_little_late_drops_nothing(monkeypatch):
+    clock = itertools.chain([0], itertools.repeat(1.01))
+    monkeypatch.setattr("shardbag.loadgen.driver.perf_counter", clock.__next__)
+    tally = drive(open_loop, lambda _: asyncio.sleep(0), rate=200, seconds=1)
+    assert (tally.answered, tally.errors) == (len(arrivals(200, 1, seed=0)), {})
+
+
 def test_an_open_loop_holds_a_bounded_number_of_requests():
     tally = drive(open_loop, never_answer, rate=200, seconds=0.2, max_in_flight=5, grace=0)
     assert tally.errors == {"Unfinished": 5, "NotSent": len(arrivals(200, 0.2, seed=0)) - 5}

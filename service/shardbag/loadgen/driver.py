@@ -63,6 +63,8 @@ async def open_loop(
     full = f"{max_in_flight} requests were already in flight"
     due = start = perf_counter()
     end = start + seconds
+    # The last arrivals are sent a little late like any others. That is no reason to drop them.
+    give_up_at = end + min(seconds / 10, 1.0)
 
     async def call(request: R, scheduled: float) -> None:
         tally.send_delay.add(perf_counter() - scheduled)
@@ -75,7 +77,7 @@ async def open_loop(
                 break
             if arrival % _BURST == 0:
                 await asyncio.sleep(0)
-                if perf_counter() > end:
+                if perf_counter() > give_up_at:
                     missed = 1 + round((end - due) * rate)
                     tally.fail("NotSent", "this process could not keep up with the rate", missed)
                     break
@@ -87,7 +89,7 @@ async def open_loop(
             running.add(task)
             task.add_done_callback(running.discard)
         await _sleep_until(end)
-        await _finish(running, grace, tally)
+        await _finish(running, max(end + grace - perf_counter(), 0), tally)
     tally.seconds = perf_counter() - start
 
 

@@ -32,6 +32,10 @@ class Pace:
     seed: int
 
 
+async def send_one(client: AsyncClient, request: RequestArrays) -> None:
+    await client.lookup([JaggedBatch(**part._asdict()) for part in request])
+
+
 async def run(
     client: AsyncClient,
     requests: Sequence[RequestArrays],
@@ -42,9 +46,7 @@ async def run(
     pool = itertools.cycle(requests)
     # The client's own deadline should end a request. The driver's is for when it does not.
     grace = pace.timeout + 1
-
-    async def send(request: RequestArrays) -> None:
-        await client.lookup([JaggedBatch(**part._asdict()) for part in request])
+    send = partial(send_one, client)
 
     if pace.rate is None:
         drive = partial(closed_loop, callers=pace.callers)

@@ -1,10 +1,12 @@
 """`shardbag bench`: load a running service, or write a random model for one to serve."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -12,14 +14,20 @@ from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.base.sizes import format_bytes
 from shardbag.cli.options.client import ClientOptions
 from shardbag.cli.options.server import size_parser
+from shardbag.loadgen.search import SearchGoal
 from shardbag.loadgen.shapes import SHAPES, Shape
 from shardbag.model.schema import Dtype, Schema
 
 if TYPE_CHECKING:
+    from shardbag.loadgen.find_rate import RateFinder
     from shardbag.loadgen.tally import Tally
 
+T = TypeVar("T")
+
 _WORKLOAD, _LOAD, _MODEL = "Workload", "Load", "Writing a model"
+_SEARCH = "Finding the highest rate"
 _DAY = 86_400
+_MAX_RATE = 1e9
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -96,6 +104,19 @@ def bench_command(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    find_rate: Annotated[
+        bool, _option(_SEARCH, "Search for the highest rate that meets --p99.", "--find-rate")
+    ] = False,
+    p99: Annotated[
+        float | None, _option(_SEARCH, "The bound on p99 latency, in milliseconds.", metavar="MS")
+    ] = None,
+    min_rate: Annotated[
+        float | None, _option(_SEARCH, "The lowest rate to try, 10 by default.")
+    ] = None,
+    max_rate: Annotated[float | None, _option(_SEARCH, "The highest rate to try.")] = None,
+    max_seconds: Annotated[
+        float | None, _option(_SEARCH, "How long the whole search may take, 600 by default.")
+    ] = None,
     write_model: Annotated[
         Path | None, _option(_MODEL, "Write a random model to this directory, and send no load.")
     ] = None,
@@ -110,6 +131,12 @@ def bench_command(
     """Measure a service's throughput and latency, or write a random model to serve."""
     _not_both(shape=shape, ids_per_bag=ids_per_bag)
     factors = SHAPES[shape].ids_per_bag if shape else _parse_factors(ids_per_bag)
+    if not find_rate:
+        _needs(
+            "--find-rate", p99=p99, min_rate=min_rate, max_rate=max_rate, max_seconds=max_seconds
+        )
+    for other in ({"rate": rate}, {"callers": callers}, {"write_model": write_model}):
+        _not_both(find_rate=find_rate or None, **other)
     if write_model is not None and address is None:
         _not_both(write_model=write_model, trace=trace)
         _not_both(shape=shape, tables=tables)
@@ -132,7 +159,10 @@ def bench_command(
     _check_range("--warmup", warmup, 0, _DAY)
     _check_range("--timeout", timeout, 0.001, _DAY)
     if rate is not None:
-        _check_range("--rate", rate, 0.001, 1e9)
+        _check_range("--rate", rate, 0.001, _MAX_RATE)
+    goal = _goal(p99, min_rate, max_rate, max_seconds) if find_rate else None
+    if goal:
+        _check_times(goal, seconds, warmup, timeout)
     if dtype not in (None, "fp32", "fp16"):
         raise InvalidRequest(f"replies are fp32 or fp16, not {dtype}")
     if shape == "history":  # One sample's reply is already 12.6 MB.
@@ -143,10 +173,11 @@ def bench_command(
     import uvloop
 
     from shardbag import AsyncClient
+    from shardbag.loadgen.find_rate import RateFinder
     from shardbag.loadgen.keys import sample_keys
     from shardbag.loadgen.run import Pace, describe, run, summarize
     from shardbag.loadgen.trace import read_trace, replay
-    from shardbag.loadgen.workload import features_of, synthesize
+    from shardbag.loadgen.workload import RequestArrays, features_of, synthesize
 
     recorded = None if trace is None else read_trace(trace, offsets, weights)
     pace = Pace(callers or 4, rate, max_in_flight, seconds, warmup, timeout, seed)
@@ -155,7 +186,7 @@ def bench_command(
         counts = f"{tally.answered:,} answered, {tally.errors.total():,} errors"
         typer.echo(f"{second}/{seconds:g} s: {counts}", err=True)
 
-    async def measure() -> "Tally":
+    async def measure(load: Callable[[AsyncClient, Sequence[RequestArrays]], Awaitable[T]]) -> T:
         async with AsyncClient(
             address,
             timeout=timeout,
@@ -171,12 +202,55 @@ def bench_command(
                 requests = synthesize(features, batch_size, alpha, seed)
             else:
                 requests = replay(recorded, features_of(model.schema, factors), batch_size)
-            return await run(client, requests, pace, progress)
+            return await load(client, requests)
 
-    summary = summarize(uvloop.run(measure()), pace, batch_size)
+    if goal:
+        finder = RateFinder(goal, pace, partial(typer.echo, err=True))
+        with suppress(KeyboardInterrupt):  # The steps so far are still worth reporting.
+            uvloop.run(measure(finder.search))
+        _report_search(finder, batch_size, as_json)
+        return
+
+    tally = uvloop.run(measure(partial(run, pace=pace, progress=progress)))
+    summary = summarize(tally, pace, batch_size)
     typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(describe(summary)))
     if summary["errors"] and not summary["answered"]:
         raise Unavailable("no request was answered")
+
+
+def _goal(
+    p99: float | None, min_rate: float | None, max_rate: float | None, max_seconds: float | None
+) -> SearchGoal:
+    if p99 is None:
+        raise InvalidRequest("--find-rate needs --p99 MS, the bound on latency")
+    max_rate = _MAX_RATE if max_rate is None else max_rate
+    min_rate = min(10.0, max_rate) if min_rate is None else min_rate
+    max_seconds = 600.0 if max_seconds is None else max_seconds
+    _check_range("--p99", p99, 0.001, 1000 * _DAY)
+    _check_range("--max-rate", max_rate, 0.001, _MAX_RATE)
+    _check_range("--min-rate", min_rate, 0.001, max_rate)
+    _check_range("--max-seconds", max_seconds, 0.001, _DAY)
+    return SearchGoal(p99, min_rate, max_rate, max_seconds)
+
+
+def _check_times(goal: SearchGoal, seconds: float, warmup: float, timeout: float) -> None:
+    if goal.p99_ms >= 1000 * timeout:
+        raise InvalidRequest(f"--p99 of {goal.p99_ms:g} ms must be under --timeout, {timeout:g} s")
+    needed = warmup + goal.seconds_at(goal.first_rate, seconds)
+    if needed >= goal.max_seconds:
+        raise InvalidRequest(
+            f"the first step, at {goal.first_rate:g} requests/s, needs {needed:g} s to measure "
+            f"a p99, but --max-seconds is {goal.max_seconds:g}"
+        )
+
+
+def _report_search(finder: "RateFinder", batch_size: int, as_json: bool) -> None:
+    summary, lines = finder.summarize(batch_size), finder.describe(batch_size)
+    typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(lines))
+    if finder.ending == "interrupted":
+        raise typer.Exit(130)
+    if finder.ending == "unavailable" or summary["highest_rate"] is None:
+        raise typer.Exit(1)
 
 
 def _write(directory: Path, schema: Schema, seed: int, as_json: bool) -> None:
@@ -216,7 +290,7 @@ def _not_both(**options: object) -> None:
 
 def _needs(flag: str, **options: object) -> None:
     for name, value in options.items():
-        if value:
+        if value is not None and value is not False:
             raise InvalidRequest(f"{_flag(name)} only applies with {flag}")
 
 
