@@ -62,7 +62,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
-	$(BIN)/pip install --quiet --editable '.[cpu,parquet,s3]' --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --editable '.[cpu,parquet,s3,tracing]' --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0 triton==3.6.0
 	touch $@
 

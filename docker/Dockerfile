@@ -20,15 +20,15 @@ RUN python3 -m venv /pip && python3 -m venv --without-pip /opt/shardbag
 COPY . /source
 
 FROM build AS build-router
-RUN /pip/bin/pip --python /opt/shardbag install /source
+RUN /pip/bin/pip --python /opt/shardbag install '/source[tracing]'
 
 FROM build AS build-cpu
 # PyPI's torch is the CUDA build, which is several GB larger.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN /pip/bin/pip --python /opt/shardbag install --extra-index-url "$TORCH_INDEX" '/source[cpu,parquet,s3]'
+RUN /pip/bin/pip --python /opt/shardbag install --extra-index-url "$TORCH_INDEX" '/source[cpu,parquet,s3,tracing]'
 
 FROM build AS build-cuda
-RUN /pip/bin/pip --python /opt/shardbag install '/source[cuda,parquet,s3]'
+RUN /pip/bin/pip --python /opt/shardbag install '/source[cuda,parquet,s3,tracing]'
 
 
 FROM python AS runtime

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded, Error
 from shardbag.base.numbers import as_count, as_timeout
+from shardbag.base.timings import timings_of
 from shardbag.client.session import Session
 from shardbag.client.throttle import Throttle
 from shardbag.messages.models import as_json
@@ -17,6 +18,7 @@ from shardbag.request.features import BagsByFeature, Features, make_options, mak
 from shardbag.request.pooled import Pooled
 from shardbag.request.request import Options, ReplyDtype, Request
 from shardbag.request.request_ids import as_request_id, new_request_id
+from shardbag.tracing.client import start_lookup_span
 from shardbag.transport.peers import targets_of
 from shardbag.transport.security import Security, Tls
 from shardbag.transport.streams.interface import Transport, as_transport
@@ -80,6 +82,7 @@ class AsyncClient:
         allow_partial: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
+        timings: bool = False,
     ) -> Pooled:
         """Pool each feature's bags, as the model's EmbeddingBagCollection would.
 
@@ -87,10 +90,11 @@ class AsyncClient:
         KeyedJaggedTensor, or a list of those two. `weights` goes with a dict, and has its shape.
         So does `inverse_indices`: for features with fewer bags, which bag each sample has.
         `version` asks for exactly that version, and `base` for the newest of that one's line.
+        With `timings`, the answer's `.timings` says where the time went.
         """
         options = self._options_for(model, version, base, tables, dtype, allow_partial)
         request, context = self._prepare(
-            features, options, weights, inverse_indices, batch_size, timeout, request_id
+            features, options, weights, inverse_indices, batch_size, timeout, request_id, timings
         )
         return await self._send(request, context)
 
@@ -171,11 +175,12 @@ class AsyncClient:
         batch_size: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        timings: bool = False,
     ) -> tuple[Request, CallContext]:
         """A lookup's request and context.
 
         This must run on the caller's thread: only there does a copy from a GPU wait for the
-        caller's CUDA stream.
+        caller's CUDA stream, and only there is the caller's span the current one.
         """
         seconds = self._timeout if timeout is None else as_timeout(timeout)
         name = new_request_id() if request_id is None else as_request_id(request_id)
@@ -184,14 +189,24 @@ class AsyncClient:
         except Error as error:
             error.request_id = name
             raise
-        return request, CallContext(seconds, (name,))
+        context = CallContext(seconds, (name,))
+        context.wants_timings, context.span = bool(timings), start_lookup_span()
+        return request, context
 
     async def _send(self, request: Request, context: CallContext) -> Pooled:
         try:
-            return await self._connected().lookup(request, context)
-        except Error as error:
-            error.request_id = context.request_ids[0]
+            pooled = await self._connected().lookup(request, context)
+        except BaseException as error:
+            if isinstance(error, Error):
+                error.request_id = context.request_ids[0]
+            if context.span is not None:
+                context.span.end(error, context)
             raise
+        if context.wants_timings:
+            pooled.timings = timings_of(context)
+        if context.span is not None:
+            context.span.end(None, context)
+        return pooled
 
     def _close_soon(self) -> None:
         """As `close`, from any thread, without waiting."""

@@ -40,7 +40,10 @@ class Routers:
     ) -> Pooled:
         """The answer may need assembling. It leaves out the `copies` that its version has."""
         call = Outgoing(stream_pb2.METHOD_LOOKUP, encode_request(request, copies), context)
-        return decode_response(await self._call(call), request)
+        context.enter("router")
+        received = await self._call(call)
+        context.enter("finish")
+        return decode_response(received, request)
 
     async def contents(self, selector: Selector) -> Contents:
         name, version, base = selector

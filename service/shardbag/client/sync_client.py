@@ -61,11 +61,12 @@ class Client:
         allow_partial: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
+        timings: bool = False,
     ) -> Pooled:
         """Pool each feature's bags; see `AsyncClient.lookup`."""
         options = self._client._options_for(model, version, base, tables, dtype, allow_partial)
         request, context = self._client._prepare(
-            features, options, weights, inverse_indices, batch_size, timeout, request_id
+            features, options, weights, inverse_indices, batch_size, timeout, request_id, timings
         )
         return BackgroundCall(self._client._send, request, context).result()
 

@@ -179,7 +179,14 @@ class Batcher(Generic[R]):
                 return
             requests = [waiter.request for waiter in waiters]
             context = join_contexts([waiter.context for waiter in waiters])
-            pooled = await self._run(self._combine(requests), context)
+            try:
+                pooled = await self._run(self._combine(requests), context)
+            except BaseException as error:
+                if context.span is not None:
+                    context.span.end(error, context)
+                raise
+            if context.span is not None:
+                context.span.end(None, context)
             if pooled.missing:  # The lost shard may not matter to all of them.
                 self._retry(waiters, RETRY_SPLIT)
                 return
@@ -199,7 +206,7 @@ class Batcher(Generic[R]):
     def _retry(self, waiters: list[_Waiter], split: int) -> None:
         """In the end a bad request is sent alone, so its error counts samples as its caller did."""
         for waiter in waiters:
-            waiter.batch = None
+            waiter.batch = waiter.context.batch = None
         size = -(-len(waiters) // split)
         self._to_retry.extend(waiters[at : at + size] for at in range(0, len(waiters), size))
         self._send_retries()

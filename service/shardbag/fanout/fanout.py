@@ -1,8 +1,6 @@
 """A lookup across shards: split, send to all at once, merge."""
 
 import asyncio
-import time
-from collections import Counter
 from collections.abc import Collection
 
 from shardbag.base.context import CallContext
@@ -85,6 +83,7 @@ class Fanout:
                 if loss.why is not None:
                     lost[loss.slot] = loss.why
             except _SlotsBehind as behind:
+                context.enter("queue")
                 await self._cluster.wait_for_slots(
                     request.served, request.options, request.version, behind.slots
                 )
@@ -131,7 +130,7 @@ class Fanout:
         """One after another, so that other lookups pass between them, and little is held."""
         slices, route, skipped = request.slices, request.route, _Skipped()
         assert slices is not None
-        answer, stages = JoinedAnswer(slices, route), Counter[str]()
+        answer = JoinedAnswer(slices, route)
         for number in range(len(slices)):
             try:
                 pooled, own = await self._ask(
@@ -142,9 +141,7 @@ class Fanout:
                 raise
             answer.add(number, pooled)
             skipped += own
-            stages.update(context.stage_seconds)
             await asyncio.sleep(0)  # A slice may call no shard.
-        context.stage_seconds.update(stages)
         return answer.finish(), skipped
 
     async def _ask(
@@ -157,8 +154,8 @@ class Fanout:
         may_wait: bool,
     ) -> tuple[Pooled, _Skipped]:
         """Split, send and merge `bags`: the request itself, or a slice of it."""
-        started = time.monotonic()
-        if started >= context.deadline:
+        context.enter("split")
+        if context.stage_started >= context.deadline:
             raise DeadlineExceeded("the deadline passed before the shards were asked")
         version, live = request.version, request.live
         if 16 * bags.num_ids > _THREAD_FROM_BYTES:
@@ -172,17 +169,15 @@ class Fanout:
                 raise _SlotsBehind(needed)
             missing = self._missing(request, work, lost)
             work = [item for item in work if item.kernel_call.shard in live]
-        sent = time.monotonic()
+        context.enter("shards")
         blocks, not_found = await gather(version, work, context, self._budget, self._observer)
         if route.uses_copies and not work:
             await check_version(version, live, context, self._budget)
-        gathered = time.monotonic()
+        context.enter("merge")
         arguments = route, prepared, blocks, version.model.version, missing, not_found
         is_large = _has_much_to_merge(request, prepared, blocks)
         pooled = await off_the_loop(merge, *arguments) if is_large else merge(*arguments)
-        context.stage_seconds.update(
-            split=sent - started, shards=gathered - sent, merge=time.monotonic() - gathered
-        )
+        context.enter("finish")
         return pooled, prepared.skipped
 
     def _count_unknown(

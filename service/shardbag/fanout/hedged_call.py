@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from shardbag.base.context import RoundTrip, Span
 from shardbag.base.errors import (
     DeadlineExceeded,
     Error,
@@ -12,9 +13,10 @@ from shardbag.base.errors import (
     Overloaded,
     Unavailable,
 )
+from shardbag.messages.timings import decode_timings
 from shardbag.request.request import check_limit
 from shardbag.transport.connection import Connection, ConnectionLost, Outgoing, Received
-from shardbag.v1.stream_pb2 import METHOD_LOOKUP, METHOD_POOL
+from shardbag.v1.stream_pb2 import METHOD_LOOKUP, METHOD_POOL, Call
 
 _MIN_HEDGE_SECONDS = 0.025
 _HEDGE_AFTER_MEANS = 4
@@ -53,24 +55,34 @@ class HedgedCall:
     """One call, sent to the least busy replica, and to another if that one fails or is slow.
 
     It tries each replica at most once. Whoever awaits `answer` must `cancel` it afterwards.
+    `shard` is the slot that it goes to, for timings and spans.
     """
 
+    _spans: dict[Connection, Span] | None = None
+    """Those of the open attempts, if the call is traced."""
+
     def __init__(
-        self, replicas: Callable[[], Sequence[Connection]], call: Outgoing, budget: RetryBudget
+        self,
+        replicas: Callable[[], Sequence[Connection]],
+        call: Outgoing,
+        budget: RetryBudget,
+        shard: int | None = None,
     ) -> None:
         self._replicas, self._call, self._budget = replicas, call, budget
         loop = asyncio.get_running_loop()
         self.answer: asyncio.Future[Received] = loop.create_future()
         self.seconds = 0.0
-        self._started = time.monotonic()
-        self._tried: list[Connection] = []
+        self._trip = trip = RoundTrip(shard)
+        call.context.round_trips.append(trip)
+        self._tried: dict[Connection, float] = {}
+        """And when."""
         self._open: dict[Connection, int] = {}
         self._hedge_timer: asyncio.TimerHandle | None = None
         untried = self._untried()
         if not untried:
             self.answer.set_exception(ConnectionLost("no connection is open"))
             return
-        self._send(untried)
+        self._send(untried, "first", trip.started)
         if len(untried) > 1:
             self._hedge_timer = loop.call_later(budget.hedge_delay(len(call.request)), self._hedge)
 
@@ -79,8 +91,14 @@ class HedgedCall:
         self._withdraw()
 
     def answered(self, connection: Connection, received: Received) -> None:
-        del self._open[connection]
-        self.seconds = time.monotonic() - self._started
+        timings = connection.timings.get(self._open.pop(connection))
+        trip, now = self._trip, time.monotonic()
+        trip.address, trip.ended = connection.address, now
+        trip.answered_attempt_at, self.seconds = self._tried[connection], now - trip.started
+        if timings is not None:
+            trip.reported = decode_timings(timings)
+        if self._spans:
+            self._spans.pop(connection).end()
         self._budget.record(self.seconds, len(self._call.request))
         self._withdraw()
         if not self.answer.done():
@@ -88,6 +106,8 @@ class HedgedCall:
 
     def failed(self, connection: Connection, error: Error) -> None:
         self._open.pop(connection, None)
+        if self._spans and connection in self._spans:
+            self._spans.pop(connection).end(error)
         if not isinstance(error, InvalidRequest | NotFound | DeadlineExceeded):
             # Moving away from a lost replica adds no load, so it needs no budget.
             is_lost = isinstance(error, Unavailable)
@@ -119,20 +139,23 @@ class HedgedCall:
         if self.answer.done() or not untried or not (is_free or self._budget.spend()):
             return False
         self._budget.on_retry(reason)
-        self._send(untried)
+        self._send(untried, reason, time.monotonic())
         return True
 
     def _untried(self) -> list[Connection]:
         return [each for each in self._replicas() if each.ended is None and each not in self._tried]
 
-    def _send(self, choices: list[Connection]) -> None:
+    def _send(self, choices: list[Connection], reason: str, now: float) -> None:
         connection = choices[0] if len(choices) == 1 else min(choices, key=_preference)
-        connection.last_call_at = self._started
-        self._tried.append(connection)
+        trip, call = self._trip, self._call
+        connection.last_call_at, self._tried[connection] = trip.started, now
+        trip.address, trip.attempts = connection.address, len(self._tried)
+        if call.context.span is not None or call.context.wants_timings:
+            call = self._observed(connection, reason)
         try:
-            size, limit = len(self._call.request), connection.max_request_bytes
+            size, limit = len(call.request), connection.max_request_bytes
             check_limit(size, limit, "bytes", connection.limit_flag)
-            if connection.load >= connection.max_load and self._call.method in _BOUNDED_METHODS:
+            if connection.load >= connection.max_load and call.method in _BOUNDED_METHODS:
                 raise Overloaded(
                     f"{connection.address} is overloaded: it has yet to answer "
                     f"{connection.load} requests, twice its --max-queued-requests"
@@ -140,9 +163,30 @@ class HedgedCall:
         except (InvalidRequest, Overloaded) as error:
             self.failed(connection, error)
         else:
-            self._open[connection] = connection.send(self._call, self)
+            self._open[connection] = connection.send(call, self)
+
+    def _observed(self, connection: Connection, reason: str) -> Outgoing:
+        """The call, with the request for timings and the span of this attempt."""
+        context, headers = self._call.context, {}
+        if context.span is not None:
+            host, port = connection.address.host, connection.address.port
+            attributes = {"server.address": host, "server.port": port, "shardbag.attempt": reason}
+            if self._trip.shard is not None:
+                attributes["shardbag.shard"] = self._trip.shard
+            span = context.span.start_call(attributes)
+            self._spans, headers = {**(self._spans or {}), connection: span}, span.headers()
+        fields = Call(
+            traceparent=headers.get("traceparent"),
+            tracestate=headers.get("tracestate"),
+            wants_timings=context.wants_timings,
+        )
+        return self._call._replace(more_fields=fields.SerializeToString())
 
     def _withdraw(self) -> None:
+        if not self._trip.ended:
+            self._trip.ended = time.monotonic()
+        while self._spans:
+            self._spans.popitem()[1].end(asyncio.CancelledError())
         if self._hedge_timer is not None:
             self._hedge_timer.cancel()
             self._hedge_timer = None
@@ -156,9 +200,12 @@ def _preference(connection: Connection) -> tuple[bool, int, float]:
 
 
 async def call_any(
-    replicas: Callable[[], Sequence[Connection]], call: Outgoing, budget: RetryBudget | None = None
+    replicas: Callable[[], Sequence[Connection]],
+    call: Outgoing,
+    budget: RetryBudget | None = None,
+    shard: int | None = None,
 ) -> Received:
-    attempt = HedgedCall(replicas, call, budget or RetryBudget())
+    attempt = HedgedCall(replicas, call, budget or RetryBudget(), shard)
     try:
         return await attempt.answer
     finally:

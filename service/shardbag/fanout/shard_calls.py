@@ -54,7 +54,7 @@ async def gather(
                 if needs_rows
                 else version.slots[slot].copy
             )
-            call = HedgedCall(replicas, sent, budget)
+            call = HedgedCall(replicas, sent, budget, slot)
             if calls:
                 call.answer.add_done_callback(partial(_end_waits_on_error, calls))
             calls.append((slot, items, call))
@@ -95,6 +95,6 @@ async def check_version(
     slot = version.next_slot(live)
     call = Outgoing(METHOD_POOL, encode_version_check(version.model, slot), context)
     try:
-        await call_any(version.slots[slot].copy, call, budget)
+        await call_any(version.slots[slot].copy, call, budget, slot)
     except Unavailable as error:
         raise SlotLost(slot, error) from None

@@ -16,6 +16,7 @@ from shardbag.transport.frames import raw_bytes
 from shardbag.transport.outbox import ReplyBody, pays_in_place, reply_in_place
 from shardbag.v1 import embeddings_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16
+from shardbag.v1.stream_pb2 import Timings
 
 _DTYPES: dict[str, Dtype | None] = {"": None} | {name: name for name in get_args(Dtype)}
 _BYTE = np.dtype("u1")
@@ -64,6 +65,8 @@ def _encode_response(pooled: Pooled, inline_sequences: bool, request: Request) -
     )
     if request.id_kinds is not None and request.id_kinds.strings:
         rest.has_checked_strings = True
+    if pooled.timings is not None:
+        rest.timings.CopyFrom(Timings(**pooled.timings))
     if request.options.base is not None:
         rest.base, rest.line_uid = request.options.base, pooled._line_uid
     for name, counts in pooled._unknown.items() if pooled._unknown else ():

@@ -92,6 +92,7 @@ def decode_request(data: bytes, limits: Limits) -> Request:
         parts += batch._by_batch_size()
         is_variable |= bool(batch.batch_size_per_key)
     request = Request(parts, size, options, is_variable)
+    request.wants_timings = message.timings
     strings, integers, unknown = (
         message.string_features,
         message.integer_features,

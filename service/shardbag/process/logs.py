@@ -3,11 +3,14 @@
 import json
 import logging
 import sys
+import time
 from datetime import UTC, datetime
 from typing import Literal
 
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
+
+_SECONDS_BETWEEN_TRACING_LINES = 60
 
 
 class _Formatter(logging.Formatter):
@@ -32,9 +35,26 @@ class _Formatter(logging.Formatter):
         return f"{time} {level} {self._process}: {message}{details}"
 
 
+class _QuietTracing(logging.Filter):
+    """OpenTelemetry logs each retry to a dead collector, and each bad header of a caller's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("opentelemetry"):
+            return True
+        if (now := time.monotonic()) < self._quiet_until.get(record.name, 0.0):
+            return False
+        self._quiet_until[record.name] = now + _SECONDS_BETWEEN_TRACING_LINES
+        return True
+
+
 def set_up_logs(process: str, style: LogFormat, level: LogLevel) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(process, style))
+    handler.addFilter(_QuietTracing())
     number = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(logging.WARNING, number), handlers=[handler], force=True)
     for package in ("shardbag", "shardbag_shards"):

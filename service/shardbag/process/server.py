@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import signal
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from shardbag.process.ports import allow_open_files, listen
 from shardbag.process.recorder import RequestRecorder
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
+from shardbag.tracing.environment import wanted_exporters
 from shardbag.transport.addresses import Address
 from shardbag.transport.admission import AdmissionQueue
 from shardbag.transport.channels import SHARD_STREAM
@@ -27,6 +29,8 @@ _HANDOVER_SECONDS = 1.5
 _EXPIRY_METRIC = "shardbag_certificate_expiry_timestamp_seconds"
 # Beside callers' connections: data files, connections to shards or storage, and probes.
 _OTHER_FILES = 4096
+# A shard sends the timings of a call this slow unasked, for the router's line about the lookup.
+_REPORTED_FROM_SECONDS = 0.01
 
 
 class Server:
@@ -62,8 +66,19 @@ class Server:
         self.admission = AdmissionQueue(
             name, settings.max_queued_requests, settings.max_queued_bytes
         )
+        self._tracer = None
+        if exporters := wanted_exporters():
+            from shardbag.tracing.export import ServerTracer
+
+            self._tracer = ServerTracer("shard" if self._is_shard else "router", exporters)
         self.recorder = RequestRecorder(
-            metric_prefix, self.registry, self.admission, settings.slow_seconds, model_names
+            metric_prefix,
+            self.registry,
+            self.admission,
+            settings.slow_seconds,
+            model_names,
+            start_span=self._tracer.start if self._tracer else None,
+            report_from=_REPORTED_FROM_SECONDS if self._is_shard else math.inf,
         )
 
         self.app = make_app(self.registry, self._unready)
@@ -108,7 +123,8 @@ class Server:
         await http.stop()
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        flush = [self._tracer.close()] if self._tracer else []
+        await asyncio.gather(*self._tasks, *flush, return_exceptions=True)
         if self._failure is not None:
             raise self._failure
 

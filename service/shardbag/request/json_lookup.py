@@ -14,7 +14,7 @@ from shardbag.request.request import Request
 
 _FIELDS = (
     *("features", "weights", "inverse_indices", "batch_size"),
-    *("model", "version", "base", "tables", "dtype", "allow_partial", "timeout"),
+    *("model", "version", "base", "tables", "dtype", "allow_partial", "timeout", "timings"),
 )
 _VALUES_PER_CHUNK = 8192
 
@@ -39,6 +39,8 @@ def fields_of(document: Any) -> dict[str, Any]:
     fields = {name: value for name, value in document.items() if value is not None}
     if not isinstance(fields.setdefault("features", {}), dict) and fields["features"] != []:
         raise InvalidRequest('features must map names to bags, like {"a": [[1, 2], []]}')
+    if not isinstance(fields.get("timings", False), bool):
+        raise InvalidRequest("timings must be true or false")
     return fields
 
 
@@ -52,9 +54,11 @@ def request_from(fields: dict[str, Any]) -> Request:
         get("dtype", "fp32"),
         get("allow_partial", False),
     )
-    return make_request(
+    request = make_request(
         fields["features"], get("weights"), get("batch_size"), options, get("inverse_indices")
     )
+    request.wants_timings = get("timings", False)
+    return request
 
 
 def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
@@ -63,6 +67,8 @@ def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
     head = {"keys": pooled.keys, "dims": pooled.dims, "version": pooled.version}
     if unknown := pooled.unknown:
         head["unknown"] = unknown
+    if pooled.timings is not None:
+        head["timings"] = pooled.timings
     return _chunks(head | ({"missing": pooled.missing} if with_missing else {}), pooled)
 
 

@@ -62,6 +62,8 @@ class Pooled:
     """The content ids of the tables whose outputs were left for the holder of the copies."""
     _line_uid: str = field(default="", repr=False)
     _unknown: UnknownKeys | None = field(default=None, repr=False)
+    timings: dict[str, Any] | None = field(default=None, repr=False, kw_only=True)
+    """Where the lookup's time went, if it asked with `timings=True`."""
 
     @property
     def unknown(self) -> dict[str, int]:

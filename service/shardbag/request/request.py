@@ -59,7 +59,7 @@ class Request:
 
     __slots__ = (
         *("parts", "batch_size", "options", "is_variable", "inverse"),
-        *("id_kinds", "unknown_in_copies"),
+        *("id_kinds", "unknown_in_copies", "wants_timings"),
         *("num_keys", "num_bags", "num_ids", "largest_batch"),
     )
 
@@ -76,6 +76,8 @@ class Request:
         self.id_kinds: IdKinds | None = None
         self.unknown_in_copies: Mapping[str, int] | None = None
         """By output: how many keys the caller did not find in its copies. Only for the metrics."""
+        self.wants_timings = False
+        """Not among the options, since it need not keep requests from being joined."""
         self.batch_size = self.largest_batch = batch_size
         self.num_keys = self.num_bags = self.num_ids = 0
         for part in parts:

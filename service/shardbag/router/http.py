@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -16,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest
 from shardbag.base.numbers import as_timeout
+from shardbag.base.timings import with_first_stage
 from shardbag.cluster.report import summarize_models
 from shardbag.messages.models import as_json, encode_model
 from shardbag.model.model import Model
@@ -56,11 +58,14 @@ def add_routes(router: Router) -> None:
 
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
-        reservation = Reservation()
+        reservation, arrived = Reservation(), time.monotonic()
         try:
             with _named(http) as request_id:
                 async with read(http, request_id) as (request, size, context):
                     pooled = await router.lookup(lambda: request, size, context, reservation)
+                    if pooled.timings is not None:
+                        reading = context.started - arrived
+                        pooled.timings = with_first_stage(pooled.timings, "read", reading)
                     chunks = write_answer(pooled, request.options.allow_partial)
                     # The first chunks are written here, so that their time counts in the backlog.
                     write = partial("".join, islice(chunks, _FIRST_CHUNKS))
@@ -124,7 +129,8 @@ async def _read_lookup(
     router: Router, backlogs: HttpBacklogs, http: Request, request_id: str
 ) -> AsyncIterator[tuple[Lookup, int, CallContext]]:
     """The lookup, its size in bytes, and its context, whose deadline counts from now."""
-    reading = CallContext(DEFAULT_TIMEOUT_SECONDS, (request_id,))
+    reading = context_for(None, (request_id,), http.headers.items())
+    reading.stage = "read"
     held = HeldBytes(router.server.admission)
     async with AsyncExitStack() as in_backlog:
         try:
@@ -144,7 +150,7 @@ async def _read_lookup(
         finally:
             held.give_back()
         with naming_strings(request.id_kinds):
-            yield request, size, context_for(seconds, (request_id,))
+            yield request, size, context_for(seconds, (request_id,), reading.headers)
 
 
 async def _on_json_thread(work: Callable[..., T], *arguments: Any) -> T:

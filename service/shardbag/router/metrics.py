@@ -95,8 +95,8 @@ class RouterMetrics(Observer, Collector):
         self._features[model].unknown[feature, table] += count
 
     def merged(self, request: AdmittedRequest, context: CallContext) -> None:
-        for stage, seconds in context.stage_seconds.items():
-            self._stages[stage].observe(seconds)
+        for stage in ("split", "shards", "merge"):
+            self._stages[stage].observe(context.stage_seconds[stage])
         self._samples.observe(request.batch_size)
         self._requests.observe(len(context.request_ids))
         if not request.options.is_padded:

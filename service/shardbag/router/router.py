@@ -11,6 +11,7 @@ import numpy as np
 from shardbag import native
 from shardbag.base.context import CallContext
 from shardbag.base.errors import InvalidRequest, NotFound, Overloaded
+from shardbag.base.timings import timings_of
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.report import describe_cluster
 from shardbag.fanout.admitted import combine_admitted
@@ -104,11 +105,18 @@ class Router:
         """Run one request of `size` bytes, whichever front it came through."""
         started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
         count, catalog = len(context.request_ids), self._catalog
+        context.stage = "decode"
+        context.stage_seconds.clear()  # An explanation makes several lookups with one context.
+        recorder.started(context)
         try:
             context.model = "" if catalog.is_root else catalog.label_for(None)
             admission.check(size)  # Before any work, so that refusing stays cheap.
             request = decode()
+            if request.wants_timings:
+                # They go in the response, which is encoded too early if it is written in place.
+                context.wants_timings, context.allocate_answer = True, None
             if self.cluster.lacks(request.options):
+                context.enter("queue")
                 # It waits here, and no queue is without a bound.
                 sharer = "" if catalog.are_several else None
                 admission.enter(size, sharer)
@@ -139,7 +147,11 @@ class Router:
             # A client sends such a batch again in parts, and its lookups are counted then.
             if count == 1 or not may_concern_only_some(error):
                 recorder.failed(context, error, count)
+            else:
+                recorder.end_span(context, error)
             raise
+        if request.wants_timings:
+            pooled.timings = timings_of(context)
         recorder.succeeded(context, count)
         return pooled
 
@@ -162,7 +174,9 @@ class Router:
         place.take(
             self.server.admission, held, context.model if self._catalog.are_several else None
         )
-        self._metrics.decoded(time.monotonic() - started)
+        context.enter("queue")
+        context.batch = None  # It may have been in one before, as a padded request.
+        self._metrics.decoded(context.stage_started - started)
         return self._batcher.lookup(admitted, context)
 
     async def _run_padded(

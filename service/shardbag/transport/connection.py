@@ -18,7 +18,7 @@ from shardbag.transport.security import Security
 from shardbag.transport.status import error_from
 from shardbag.transport.streams.builtin import BuiltinStream, allocate
 from shardbag.transport.streams.interface import AFTER_HANDSHAKE, HTTP_ANSWER, Reader, Stream
-from shardbag.v1.stream_pb2 import Call, CallFrame, Hello, Method, Reply
+from shardbag.v1.stream_pb2 import Call, CallFrame, Hello, Method, Reply, Timings
 
 MAX_CALLS_PER_FRAME = 1024
 _FRAME_BYTES = 2**20
@@ -53,6 +53,8 @@ class Outgoing(NamedTuple):
     method: Method
     request: bytes
     context: CallContext
+    more_fields: bytes = b""
+    """Of its `Call`, serialized: those that few calls have."""
 
 
 class Received(NamedTuple):
@@ -109,6 +111,8 @@ class Connection:
         """Wakes whoever polls the server's status, who then clears it. It is set when the server
         says that its status has changed, and when the connection ends."""
         self.last_call_at = 0.0
+        self.timings: dict[int, Timings] = {}
+        """What the server has reported, by call id, until that call's listener has been told."""
         self._loop = asyncio.get_running_loop()
         metadata = [(SLOW_LINK_HEADER, "1")] if is_slow else []
         self._stream = make_stream(address, server_name, path, security, self, metadata)
@@ -173,6 +177,7 @@ class Connection:
         return call_id
 
     def cancel(self, call_id: int) -> None:
+        self.timings.pop(call_id, None)
         if self._forget(call_id) is not None and self._unsent.pop(call_id, None) is None:
             self._cancelled.append(call_id)
             self._flush_soon()
@@ -197,6 +202,7 @@ class Connection:
         listeners, self._listeners = self._listeners, {}
         self._unsent.clear()
         self._unfinished.clear()
+        self.timings.clear()
         self._end(why)
         for listener in listeners.values():
             listener.failed(self, why)
@@ -249,7 +255,7 @@ class Connection:
         chunks: list[bytes | memoryview] = []
         now, size = time.monotonic(), 0
         sent: list[int] = []
-        for call_id, (method, request, context) in self._unsent.items():
+        for call_id, (method, request, context, more_fields) in self._unsent.items():
             size += len(request)
             if sent and (size > _FRAME_BYTES or len(sent) == MAX_CALLS_PER_FRAME):
                 break
@@ -258,7 +264,8 @@ class Connection:
             call = Call(
                 id=call_id, method=method, timeout_us=timeout_us, request_ids=context.request_ids
             )
-            head = call.SerializeToString() + field_head(Call.REQUEST_FIELD_NUMBER, len(request))
+            head = call.SerializeToString() + more_fields
+            head += field_head(Call.REQUEST_FIELD_NUMBER, len(request))
             chunks += field(CallFrame.CALLS_FIELD_NUMBER, (head, request))
         for call_id in sent:
             del self._unsent[call_id]
@@ -277,6 +284,8 @@ class Connection:
             raise ValueError(error) from None
         if not self.max_request_bytes:
             self._read_hello(frame.hello)
+        if timings := frame.timings:
+            self.timings |= {key: timings[key] for key in timings if key in self._listeners}
         for reply in frame.replies:
             self._deliver(reply, payload)
         if frame.changed:
@@ -328,6 +337,7 @@ class Connection:
             listener.failed(self, error_from(reply.code, reply.error))
         else:
             listener.answered(self, Received(reply.response, data))
+        self.timings.pop(call_id, None)
 
 
 def _explain(address: Address, code: StatusCode, details: str) -> Error:

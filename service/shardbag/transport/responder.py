@@ -11,11 +11,12 @@ import grpc
 from shardbag.base.context import CallContext, Headers
 from shardbag.base.errors import Error, InvalidRequest, Overloaded
 from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
+from shardbag.base.timings import timings_of
 from shardbag.transport.admission import Reservation
 from shardbag.transport.connection import MAX_CALLS_PER_FRAME
 from shardbag.transport.frames import parse
 from shardbag.transport.outbox import Outbox, ReplyBody
-from shardbag.v1.stream_pb2 import Call, CallFrame, ReplyFrame
+from shardbag.v1.stream_pb2 import Call, CallFrame, ReplyFrame, Timings
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 # A caller that takes no frame for this long loses its stream, and its replies are freed.
@@ -149,34 +150,48 @@ class Responder:
         call_id, reservation = call.id, Reservation()
         context = context_for(call.timeout_us / 1e6, call.request_ids)
         context.deadline -= waited
+        if call.traceparent:
+            context.headers = ("traceparent", call.traceparent), ("tracestate", call.tracestate)
+        context.wants_timings = call.wants_timings
         try:
             answer = self._handler(
                 Incoming(call.method, call.request, context, reservation, call_id)
             )
         except Exception as error:
-            self._reply(call_id, error, reservation)
+            self._reply(call_id, error, context, reservation)
             return
         if isinstance(answer, ReplyBody):
-            self._reply(call_id, answer, reservation)
+            self._reply(call_id, answer, context, reservation)
         else:
             task = self._running[call_id] = asyncio.create_task(answer)
-            task.add_done_callback(partial(self._finish, call_id, reservation))
+            task.add_done_callback(partial(self._finish, call_id, context, reservation))
 
     def _finish(
-        self, call_id: int, reservation: Reservation, task: asyncio.Task[ReplyBody]
+        self,
+        call_id: int,
+        context: CallContext,
+        reservation: Reservation,
+        task: asyncio.Task[ReplyBody],
     ) -> None:
         error = Error("the call was cancelled") if task.cancelled() else task.exception()
         if self._running.get(call_id) is not task:  # Its caller has withdrawn it, or has gone.
             reservation.give_back()
             return
         del self._running[call_id]
-        self._reply(call_id, error if isinstance(error, Exception) else task.result(), reservation)
+        outcome = error if isinstance(error, Exception) else task.result()
+        self._reply(call_id, outcome, context, reservation)
 
     def _reply(
-        self, call_id: int, outcome: ReplyBody | Exception, reservation: Reservation
+        self,
+        call_id: int,
+        outcome: ReplyBody | Exception,
+        context: CallContext,
+        reservation: Reservation,
     ) -> None:
         if isinstance(outcome, Exception):
             outcome.__traceback__ = None  # Its frames would keep the request alive.
+        elif context.wants_timings:
+            self._frame.timings[call_id].CopyFrom(Timings(**timings_of(context)))
         self._outbox.put(call_id, outcome, reservation)
         self._has_output.set()
 

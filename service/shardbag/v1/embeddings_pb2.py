@@ -26,7 +26,7 @@ from shardbag.v1 import model_pb2 as shardbag_dot_v1_dot_model__pb2
 from shardbag.v1 import stream_pb2 as shardbag_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardbag/v1/embeddings.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"\x95\x01\n\x11KeyedJaggedTensor\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\x1a\n\x12\x62\x61tch_size_per_key\x18\x05 \x03(\r\x12$\n\x07id_type\x18\x06 \x01(\x0e\x32\x13.shardbag.v1.IdType\"\xfd\x03\n\rLookupRequest\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x30\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x1e.shardbag.v1.KeyedJaggedTensor\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x07version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\'\n\x06tables\x18\x05 \x01(\x0b\x32\x17.shardbag.v1.TableNames\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x15\n\rallow_partial\x18\x07 \x01(\x08\x12\x16\n\x0e\x61\x63\x63\x65pts_blocks\x18\x08 \x01(\x08\x12\x13\n\x06\x63opies\x18\t \x01(\x0cH\x01\x88\x01\x01\x12\x17\n\x0fstring_features\x18\n \x03(\t\x12\x18\n\x10integer_features\x18\x0b \x03(\t\x12J\n\x11unknown_in_copies\x18\x0c \x03(\x0b\x32/.shardbag.v1.LookupRequest.UnknownInCopiesEntry\x12\x11\n\x04\x62\x61se\x18\r \x01(\x04H\x02\x88\x01\x01\x1a\x36\n\x14UnknownInCopiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\n\n\x08_versionB\t\n\x07_copiesB\x07\n\x05_base\"\x1b\n\nTableNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x98\x03\n\x0eLookupResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\r\x12\x12\n\nbatch_size\x18\x03 \x01(\r\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06values\x18\x05 \x01(\x0c\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12(\n\x06groups\x18\x08 \x03(\x0b\x32\x18.shardbag.v1.OutputGroup\x12.\n\tsequences\x18\t \x03(\x0b\x32\x1b.shardbag.v1.SequenceOutput\x12\x13\n\x0bversion_uid\x18\n \x01(\t\x12\x13\n\x0b\x63opies_used\x18\x0b \x01(\x0c\x12)\n\x07unknown\x18\x0c \x03(\x0b\x32\x18.shardbag.v1.UnknownKeys\x12\x1b\n\x13has_checked_strings\x18\r \x01(\x08\x12\x11\n\x04\x62\x61se\x18\x0e \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08line_uid\x18\x0f \x01(\tB\x07\n\x05_base\"A\n\x0bUnknownKeys\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x13\n\x0bin_each_bag\x18\x03 \x01(\x0c\"Z\n\x0bOutputGroup\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x0f\n\x07outputs\x18\x02 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t\x12\x14\n\x0cstored_dtype\x18\x04 \x01(\t\"b\n\x0eSequenceOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0cstored_dtype\x18\x05 \x01(\t\"^\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x11\n\x04\x62\x61se\x18\x03 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_versionB\x07\n\x05_base\"4\n\x11GetClusterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08is_brief\x18\x02 \x01(\x08\"\xa9\x02\n\x07\x43luster\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x12\n\nmodel_name\x18\x04 \x01(\t\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12&\n\x08replicas\x18\x07 \x03(\x0b\x32\x14.shardbag.v1.Replica\x12#\n\x06limits\x18\x08 \x01(\x0b\x32\x13.shardbag.v1.Limits\x12\x0e\n\x06native\x18\t \x01(\t\x12\x0f\n\x07is_root\x18\n \x01(\x08\x12\x15\n\rdefault_model\x18\x0b \x01(\t\x12)\n\x06models\x18\x0c \x03(\x0b\x32\x19.shardbag.v1.ModelSummary\">\n\x0cModelSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07problem\x18\x03 \x01(\t\"y\n\x07Replica\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bserver_name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12(\n\x06status\x18\x05 \x01(\x0b\x32\x18.shardbag.v1.ShardStatus\"w\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x16\n\x0emax_batch_size\x18\x03 \x01(\x04\x12\x10\n\x08max_keys\x18\x04 \x01(\x04\x12\x0f\n\x07max_ids\x18\x05 \x01(\x04*.\n\x06IdType\x12\x11\n\rID_TYPE_INT64\x10\x00\x12\x11\n\rID_TYPE_INT32\x10\x01\x32\x96\x02\n\nEmbeddings\x12\x41\n\x06Lookup\x12\x1a.shardbag.v1.LookupRequest\x1a\x1b.shardbag.v1.LookupResponse\x12\x43\n\x0cLookupStream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x12<\n\x08GetModel\x12\x1c.shardbag.v1.GetModelRequest\x1a\x12.shardbag.v1.Model\x12\x42\n\nGetCluster\x12\x1e.shardbag.v1.GetClusterRequest\x1a\x14.shardbag.v1.ClusterB%\n\x0bshardbag.v1Z\x16shardbag/v1;shardbagv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardbag/v1/embeddings.proto\x12\x0bshardbag.v1\x1a\x17shardbag/v1/model.proto\x1a\x18shardbag/v1/stream.proto\"\x95\x01\n\x11KeyedJaggedTensor\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0f\n\x07lengths\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\x1a\n\x12\x62\x61tch_size_per_key\x18\x05 \x03(\r\x12$\n\x07id_type\x18\x06 \x01(\x0e\x32\x13.shardbag.v1.IdType\"\x8e\x04\n\rLookupRequest\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x30\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x1e.shardbag.v1.KeyedJaggedTensor\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x07version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\'\n\x06tables\x18\x05 \x01(\x0b\x32\x17.shardbag.v1.TableNames\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x15\n\rallow_partial\x18\x07 \x01(\x08\x12\x16\n\x0e\x61\x63\x63\x65pts_blocks\x18\x08 \x01(\x08\x12\x13\n\x06\x63opies\x18\t \x01(\x0cH\x01\x88\x01\x01\x12\x17\n\x0fstring_features\x18\n \x03(\t\x12\x18\n\x10integer_features\x18\x0b \x03(\t\x12J\n\x11unknown_in_copies\x18\x0c \x03(\x0b\x32/.shardbag.v1.LookupRequest.UnknownInCopiesEntry\x12\x11\n\x04\x62\x61se\x18\r \x01(\x04H\x02\x88\x01\x01\x12\x0f\n\x07timings\x18\x0e \x01(\x08\x1a\x36\n\x14UnknownInCopiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\n\n\x08_versionB\t\n\x07_copiesB\x07\n\x05_base\"\x1b\n\nTableNames\x12\r\n\x05names\x18\x01 \x03(\t\"\xbf\x03\n\x0eLookupResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\r\x12\x12\n\nbatch_size\x18\x03 \x01(\r\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06values\x18\x05 \x01(\x0c\x12*\n\nvalue_type\x18\x06 \x01(\x0e\x32\x16.shardbag.v1.ValueType\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12(\n\x06groups\x18\x08 \x03(\x0b\x32\x18.shardbag.v1.OutputGroup\x12.\n\tsequences\x18\t \x03(\x0b\x32\x1b.shardbag.v1.SequenceOutput\x12\x13\n\x0bversion_uid\x18\n \x01(\t\x12\x13\n\x0b\x63opies_used\x18\x0b \x01(\x0c\x12)\n\x07unknown\x18\x0c \x03(\x0b\x32\x18.shardbag.v1.UnknownKeys\x12\x1b\n\x13has_checked_strings\x18\r \x01(\x08\x12\x11\n\x04\x62\x61se\x18\x0e \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08line_uid\x18\x0f \x01(\t\x12%\n\x07timings\x18\x10 \x01(\x0b\x32\x14.shardbag.v1.TimingsB\x07\n\x05_base\"A\n\x0bUnknownKeys\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x13\n\x0bin_each_bag\x18\x03 \x01(\x0c\"Z\n\x0bOutputGroup\x12\x12\n\nbatch_size\x18\x01 \x01(\r\x12\x0f\n\x07outputs\x18\x02 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t\x12\x14\n\x0cstored_dtype\x18\x04 \x01(\t\"b\n\x0eSequenceOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0cstored_dtype\x18\x05 \x01(\t\"^\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x11\n\x04\x62\x61se\x18\x03 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_versionB\x07\n\x05_base\"4\n\x11GetClusterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08is_brief\x18\x02 \x01(\x08\"\xa9\x02\n\x07\x43luster\x12\x13\n\x0bversion_uid\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x12\n\nmodel_name\x18\x04 \x01(\t\x12\x12\n\nnum_shards\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12&\n\x08replicas\x18\x07 \x03(\x0b\x32\x14.shardbag.v1.Replica\x12#\n\x06limits\x18\x08 \x01(\x0b\x32\x13.shardbag.v1.Limits\x12\x0e\n\x06native\x18\t \x01(\t\x12\x0f\n\x07is_root\x18\n \x01(\x08\x12\x15\n\rdefault_model\x18\x0b \x01(\t\x12)\n\x06models\x18\x0c \x03(\x0b\x32\x19.shardbag.v1.ModelSummary\">\n\x0cModelSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07problem\x18\x03 \x01(\t\"y\n\x07Replica\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bserver_name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12(\n\x06status\x18\x05 \x01(\x0b\x32\x18.shardbag.v1.ShardStatus\"w\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x02 \x01(\x04\x12\x16\n\x0emax_batch_size\x18\x03 \x01(\x04\x12\x10\n\x08max_keys\x18\x04 \x01(\x04\x12\x0f\n\x07max_ids\x18\x05 \x01(\x04*.\n\x06IdType\x12\x11\n\rID_TYPE_INT64\x10\x00\x12\x11\n\rID_TYPE_INT32\x10\x01\x32\x96\x02\n\nEmbeddings\x12\x41\n\x06Lookup\x12\x1a.shardbag.v1.LookupRequest\x1a\x1b.shardbag.v1.LookupResponse\x12\x43\n\x0cLookupStream\x12\x16.shardbag.v1.CallFrame\x1a\x17.shardbag.v1.ReplyFrame(\x01\x30\x01\x12<\n\x08GetModel\x12\x1c.shardbag.v1.GetModelRequest\x1a\x12.shardbag.v1.Model\x12\x42\n\nGetCluster\x12\x1e.shardbag.v1.GetClusterRequest\x1a\x14.shardbag.v1.ClusterB%\n\x0bshardbag.v1Z\x16shardbag/v1;shardbagv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +36,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\013shardbag.v1Z\026shardbag/v1;shardbagv1'
   _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._loaded_options = None
   _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_options = b'8\001'
-  _globals['_IDTYPE']._serialized_start=2217
-  _globals['_IDTYPE']._serialized_end=2263
+  _globals['_IDTYPE']._serialized_start=2273
+  _globals['_IDTYPE']._serialized_end=2319
   _globals['_KEYEDJAGGEDTENSOR']._serialized_start=97
   _globals['_KEYEDJAGGEDTENSOR']._serialized_end=246
   _globals['_LOOKUPREQUEST']._serialized_start=249
-  _globals['_LOOKUPREQUEST']._serialized_end=758
-  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_start=672
-  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_end=726
-  _globals['_TABLENAMES']._serialized_start=760
-  _globals['_TABLENAMES']._serialized_end=787
-  _globals['_LOOKUPRESPONSE']._serialized_start=790
-  _globals['_LOOKUPRESPONSE']._serialized_end=1198
-  _globals['_UNKNOWNKEYS']._serialized_start=1200
-  _globals['_UNKNOWNKEYS']._serialized_end=1265
-  _globals['_OUTPUTGROUP']._serialized_start=1267
-  _globals['_OUTPUTGROUP']._serialized_end=1357
-  _globals['_SEQUENCEOUTPUT']._serialized_start=1359
-  _globals['_SEQUENCEOUTPUT']._serialized_end=1457
-  _globals['_GETMODELREQUEST']._serialized_start=1459
-  _globals['_GETMODELREQUEST']._serialized_end=1553
-  _globals['_GETCLUSTERREQUEST']._serialized_start=1555
-  _globals['_GETCLUSTERREQUEST']._serialized_end=1607
-  _globals['_CLUSTER']._serialized_start=1610
-  _globals['_CLUSTER']._serialized_end=1907
-  _globals['_MODELSUMMARY']._serialized_start=1909
-  _globals['_MODELSUMMARY']._serialized_end=1971
-  _globals['_REPLICA']._serialized_start=1973
-  _globals['_REPLICA']._serialized_end=2094
-  _globals['_LIMITS']._serialized_start=2096
-  _globals['_LIMITS']._serialized_end=2215
-  _globals['_EMBEDDINGS']._serialized_start=2266
-  _globals['_EMBEDDINGS']._serialized_end=2544
+  _globals['_LOOKUPREQUEST']._serialized_end=775
+  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_start=689
+  _globals['_LOOKUPREQUEST_UNKNOWNINCOPIESENTRY']._serialized_end=743
+  _globals['_TABLENAMES']._serialized_start=777
+  _globals['_TABLENAMES']._serialized_end=804
+  _globals['_LOOKUPRESPONSE']._serialized_start=807
+  _globals['_LOOKUPRESPONSE']._serialized_end=1254
+  _globals['_UNKNOWNKEYS']._serialized_start=1256
+  _globals['_UNKNOWNKEYS']._serialized_end=1321
+  _globals['_OUTPUTGROUP']._serialized_start=1323
+  _globals['_OUTPUTGROUP']._serialized_end=1413
+  _globals['_SEQUENCEOUTPUT']._serialized_start=1415
+  _globals['_SEQUENCEOUTPUT']._serialized_end=1513
+  _globals['_GETMODELREQUEST']._serialized_start=1515
+  _globals['_GETMODELREQUEST']._serialized_end=1609
+  _globals['_GETCLUSTERREQUEST']._serialized_start=1611
+  _globals['_GETCLUSTERREQUEST']._serialized_end=1663
+  _globals['_CLUSTER']._serialized_start=1666
+  _globals['_CLUSTER']._serialized_end=1963
+  _globals['_MODELSUMMARY']._serialized_start=1965
+  _globals['_MODELSUMMARY']._serialized_end=2027
+  _globals['_REPLICA']._serialized_start=2029
+  _globals['_REPLICA']._serialized_end=2150
+  _globals['_LIMITS']._serialized_start=2152
+  _globals['_LIMITS']._serialized_end=2271
+  _globals['_EMBEDDINGS']._serialized_start=2322
+  _globals['_EMBEDDINGS']._serialized_end=2600
 # @@protoc_insertion_point(module_scope)

@@ -32,7 +32,7 @@ class KeyedJaggedTensor(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., lengths: _Optional[bytes] = ..., values: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., batch_size_per_key: _Optional[_Iterable[int]] = ..., id_type: _Optional[_Union[IdType, str]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies", "string_features", "integer_features", "unknown_in_copies", "base")
+    __slots__ = ("batch_size", "features", "model", "version", "tables", "value_type", "allow_partial", "accepts_blocks", "copies", "string_features", "integer_features", "unknown_in_copies", "base", "timings")
     class UnknownInCopiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class LookupRequest(_message.Message):
     INTEGER_FEATURES_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_IN_COPIES_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     features: _containers.RepeatedCompositeFieldContainer[KeyedJaggedTensor]
     model: str
@@ -66,7 +67,8 @@ class LookupRequest(_message.Message):
     integer_features: _containers.RepeatedScalarFieldContainer[str]
     unknown_in_copies: _containers.ScalarMap[str, int]
     base: int
-    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ..., string_features: _Optional[_Iterable[str]] = ..., integer_features: _Optional[_Iterable[str]] = ..., unknown_in_copies: _Optional[_Mapping[str, int]] = ..., base: _Optional[int] = ...) -> None: ...
+    timings: bool
+    def __init__(self, batch_size: _Optional[int] = ..., features: _Optional[_Iterable[_Union[KeyedJaggedTensor, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., tables: _Optional[_Union[TableNames, _Mapping]] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., allow_partial: bool = ..., accepts_blocks: bool = ..., copies: _Optional[bytes] = ..., string_features: _Optional[_Iterable[str]] = ..., integer_features: _Optional[_Iterable[str]] = ..., unknown_in_copies: _Optional[_Mapping[str, int]] = ..., base: _Optional[int] = ..., timings: bool = ...) -> None: ...
 
 class TableNames(_message.Message):
     __slots__ = ("names",)
@@ -75,7 +77,7 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings", "base", "line_uid")
+    __slots__ = ("keys", "dims", "batch_size", "version", "values", "value_type", "missing", "groups", "sequences", "version_uid", "copies_used", "unknown", "has_checked_strings", "base", "line_uid", "timings")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +93,7 @@ class LookupResponse(_message.Message):
     HAS_CHECKED_STRINGS_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     LINE_UID_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     dims: _containers.RepeatedScalarFieldContainer[int]
     batch_size: int
@@ -106,7 +109,8 @@ class LookupResponse(_message.Message):
     has_checked_strings: bool
     base: int
     line_uid: str
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ..., base: _Optional[int] = ..., line_uid: _Optional[str] = ...) -> None: ...
+    timings: _stream_pb2.Timings
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., dims: _Optional[_Iterable[int]] = ..., batch_size: _Optional[int] = ..., version: _Optional[int] = ..., values: _Optional[bytes] = ..., value_type: _Optional[_Union[_model_pb2.ValueType, str]] = ..., missing: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[OutputGroup, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[SequenceOutput, _Mapping]]] = ..., version_uid: _Optional[str] = ..., copies_used: _Optional[bytes] = ..., unknown: _Optional[_Iterable[_Union[UnknownKeys, _Mapping]]] = ..., has_checked_strings: bool = ..., base: _Optional[int] = ..., line_uid: _Optional[str] = ..., timings: _Optional[_Union[_stream_pb2.Timings, _Mapping]] = ...) -> None: ...
 
 class UnknownKeys(_message.Message):
     __slots__ = ("output", "count", "in_each_bag")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/stream.proto\x12\x0bshardbag.v1\"K\n\tCallFrame\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.shardbag.v1.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x12\x0c\n\x04ping\x18\x03 \x01(\x08\"q\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x06method\x18\x02 \x01(\x0e\x32\x13.shardbag.v1.Method\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x12\n\ntimeout_us\x18\x04 \x01(\x04\x12\x13\n\x0brequest_ids\x18\x05 \x03(\t\"\x99\x01\n\nReplyFrame\x12\x14\n\x07payload\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12#\n\x07replies\x18\x02 \x03(\x0b\x32\x12.shardbag.v1.Reply\x12!\n\x05hello\x18\x03 \x01(\x0b\x32\x12.shardbag.v1.Hello\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x05 \x01(\x08\x42\n\n\x08_payload\"7\n\x05Hello\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x13\n\x0bserves_rows\x18\x02 \x01(\x08\"t\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x63ode\x18\x02 \x01(\r\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x10\n\x08response\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x04\x12\x0c\n\x04size\x18\x06 \x01(\x04\x12\x12\n\ntotal_size\x18\x07 \x01(\x04*\xc0\x01\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x11\n\rMETHOD_LOOKUP\x10\x01\x12\x14\n\x10METHOD_GET_MODEL\x10\x02\x12\x16\n\x12METHOD_GET_CLUSTER\x10\x03\x12\x0f\n\x0bMETHOD_POOL\x10\x04\x12\x11\n\rMETHOD_STATUS\x10\x05\x12\x13\n\x0fMETHOD_DESCRIBE\x10\x06\x12\x13\n\x0fMETHOD_CONTENTS\x10\x07\x12\x0f\n\x0bMETHOD_ROWS\x10\x08\x42%\n\x0bshardbag.v1Z\x16shardbag/v1;shardbagv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardbag/v1/stream.proto\x12\x0bshardbag.v1\"K\n\tCallFrame\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.shardbag.v1.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x12\x0c\n\x04ping\x18\x03 \x01(\x08\"\xb1\x01\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x06method\x18\x02 \x01(\x0e\x32\x13.shardbag.v1.Method\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x12\n\ntimeout_us\x18\x04 \x01(\x04\x12\x13\n\x0brequest_ids\x18\x05 \x03(\t\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\x12\x12\n\ntracestate\x18\x07 \x01(\t\x12\x15\n\rwants_timings\x18\x08 \x01(\x08\"\x96\x02\n\nReplyFrame\x12\x14\n\x07payload\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12#\n\x07replies\x18\x02 \x03(\x0b\x32\x12.shardbag.v1.Reply\x12!\n\x05hello\x18\x03 \x01(\x0b\x32\x12.shardbag.v1.Hello\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x05 \x01(\x08\x12\x35\n\x07timings\x18\x06 \x03(\x0b\x32$.shardbag.v1.ReplyFrame.TimingsEntry\x1a\x44\n\x0cTimingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.shardbag.v1.Timings:\x02\x38\x01\x42\n\n\x08_payload\"\xae\x02\n\x07Timings\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x30\n\x06stages\x18\x02 \x03(\x0b\x32 .shardbag.v1.Timings.StagesEntry\x12#\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x14.shardbag.v1.Timings\x12\x12\n\x05shard\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07\x61\x64\x64ress\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08\x61ttempts\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x0bis_answered\x18\x07 \x01(\x08H\x03\x88\x01\x01\x1a-\n\x0bStagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_shardB\n\n\x08_addressB\x0b\n\t_attemptsB\x0e\n\x0c_is_answered\"7\n\x05Hello\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x04\x12\x13\n\x0bserves_rows\x18\x02 \x01(\x08\"t\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x63ode\x18\x02 \x01(\r\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x10\n\x08response\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x04\x12\x0c\n\x04size\x18\x06 \x01(\x04\x12\x12\n\ntotal_size\x18\x07 \x01(\x04*\xc0\x01\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x11\n\rMETHOD_LOOKUP\x10\x01\x12\x14\n\x10METHOD_GET_MODEL\x10\x02\x12\x16\n\x12METHOD_GET_CLUSTER\x10\x03\x12\x0f\n\x0bMETHOD_POOL\x10\x04\x12\x11\n\rMETHOD_STATUS\x10\x05\x12\x13\n\x0fMETHOD_DESCRIBE\x10\x06\x12\x13\n\x0fMETHOD_CONTENTS\x10\x07\x12\x0f\n\x0bMETHOD_ROWS\x10\x08\x42%\n\x0bshardbag.v1Z\x16shardbag/v1;shardbagv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,16 +32,26 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardbag.v1.stream_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013shardbag.v1Z\026shardbag/v1;shardbagv1'
-  _globals['_METHOD']._serialized_start=565
-  _globals['_METHOD']._serialized_end=757
+  _globals['_REPLYFRAME_TIMINGSENTRY']._loaded_options = None
+  _globals['_REPLYFRAME_TIMINGSENTRY']._serialized_options = b'8\001'
+  _globals['_TIMINGS_STAGESENTRY']._loaded_options = None
+  _globals['_TIMINGS_STAGESENTRY']._serialized_options = b'8\001'
+  _globals['_METHOD']._serialized_start=1060
+  _globals['_METHOD']._serialized_end=1252
   _globals['_CALLFRAME']._serialized_start=41
   _globals['_CALLFRAME']._serialized_end=116
-  _globals['_CALL']._serialized_start=118
-  _globals['_CALL']._serialized_end=231
-  _globals['_REPLYFRAME']._serialized_start=234
-  _globals['_REPLYFRAME']._serialized_end=387
-  _globals['_HELLO']._serialized_start=389
-  _globals['_HELLO']._serialized_end=444
-  _globals['_REPLY']._serialized_start=446
-  _globals['_REPLY']._serialized_end=562
+  _globals['_CALL']._serialized_start=119
+  _globals['_CALL']._serialized_end=296
+  _globals['_REPLYFRAME']._serialized_start=299
+  _globals['_REPLYFRAME']._serialized_end=577
+  _globals['_REPLYFRAME_TIMINGSENTRY']._serialized_start=497
+  _globals['_REPLYFRAME_TIMINGSENTRY']._serialized_end=565
+  _globals['_TIMINGS']._serialized_start=580
+  _globals['_TIMINGS']._serialized_end=882
+  _globals['_TIMINGS_STAGESENTRY']._serialized_start=786
+  _globals['_TIMINGS_STAGESENTRY']._serialized_end=831
+  _globals['_HELLO']._serialized_start=884
+  _globals['_HELLO']._serialized_end=939
+  _globals['_REPLY']._serialized_start=941
+  _globals['_REPLY']._serialized_end=1057
 # @@protoc_insertion_point(module_scope)

@@ -24,6 +24,9 @@ def lookup_command(
     request_id: Annotated[
         str | None, typer.Option(help="The name of this lookup in the servers' logs.")
     ] = None,
+    timings: Annotated[
+        bool, typer.Option("--timings", help="Add to the answer where its time went.")
+    ] = False,
 ) -> None:
     """Send one lookup, and print the answer as JSON."""
     try:
@@ -31,6 +34,8 @@ def lookup_command(
     except OSError as error:
         raise Error(f"cannot read {file}: {error.strerror}") from None
     fields = read_fields(text)
+    if timings:
+        fields["timings"] = True
     if connection.model and fields.get("model", connection.model) != connection.model:
         raise Error(f"--model is {connection.model!r}, but {file} names {fields['model']!r:.80}")
     with Client(address, timeout, direct=direct, **connection.client_options()) as client:
