@@ -22,7 +22,7 @@ from shardbag.transport.security import Security
 from shardbag.transport.status import message_of, status_of
 
 # `/` is a static page, whose own calls carry the token.
-_PROBES, _PAGE = ("/healthz", "/readyz"), "/"
+_PROBES, _PAGE = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"), "/"
 
 
 class BodyTooLarge(InvalidRequest):

@@ -25,8 +25,9 @@ _EMPTY_TURNS = 16
 class HttpBacklogs:
     """Few HTTP callers state a deadline, so it is also learned from those that hang up."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, timeout_unit: float = 1.0) -> None:
+        """`timeout_unit` is the seconds that a body's `"timeout": 1` stands for."""
+        self._catalog, self._timeout_unit = catalog, timeout_unit
         self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._patience: dict[str, tuple[float, float]] = {}
@@ -40,7 +41,8 @@ class HttpBacklogs:
     async def holding(self, http: Request, body: bytearray, model: str) -> AsyncIterator[None]:
         started, stated = time.monotonic(), _TIMEOUT.search(body)
         backlog = self._backlogs[model]
-        backlog.enter(float(stated[1]) if stated else self._patience_for(model))
+        seconds = float(stated[1]) * self._timeout_unit if stated else 0
+        backlog.enter(seconds or self._patience_for(model))
 
         async def watch() -> None:
             await http.receive()  # After the body, the only news is that the caller has gone.

@@ -53,7 +53,7 @@ def _check_encoding(http: Request) -> None:
     for encoding in ",".join(http.headers.getlist("content-encoding")).split(","):
         if encoding.strip().lower() not in ("", "identity"):
             raise EncodedBody(
-                f"Content-Encoding {encoding.strip()!r:.80} is not supported; send plain JSON"
+                f"Content-Encoding {encoding.strip()!r:.80} is not supported; do not compress"
             )
 
 

@@ -46,8 +46,12 @@ def make_router(
     settings: Settings, limits: Limits, transport: Transport, local_bytes: int | None
 ) -> "Router":
     from shardbag.router.http import add_routes
+    from shardbag.router.kserve.grpc_front import add_kserve_methods
+    from shardbag.router.kserve.http_front import add_kserve_routes
     from shardbag.router.router import Router
 
     router = Router(settings, limits, transport, local_bytes)
     add_routes(router)
+    add_kserve_routes(router)
+    add_kserve_methods(router)
     return router

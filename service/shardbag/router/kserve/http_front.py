@@ -1,0 +1,141 @@
+"""KServe v2 on the HTTP port."""
+
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import cast
+
+from fastapi import Request, Response
+
+from shardbag.base.context import CallContext
+from shardbag.base.errors import Error, InvalidRequest, Unavailable
+from shardbag.process.http import Json
+from shardbag.request.request import Options
+from shardbag.request.request_ids import new_request_id
+from shardbag.router.http import _INLINE_BYTES, _INLINE_VALUES, _Answer, _on_json_thread
+from shardbag.router.http_backlog import HttpBacklogs
+from shardbag.router.http_body import read_body
+from shardbag.router.kserve import metadata
+from shardbag.router.kserve.inference import (
+    TIMEOUT_UNIT_SECONDS,
+    Inference,
+    first_usable_id,
+    infer,
+    options_of,
+)
+from shardbag.router.kserve.json_answer import JSON_LENGTH_HEADER, write_answer
+from shardbag.router.kserve.json_request import BinaryOutputs, bytes_once_parsed, parse_request
+from shardbag.router.router import Router
+from shardbag.transport.admission import HeldBytes, Reservation
+from shardbag.transport.responder import context_for
+
+
+def add_kserve_routes(router: Router) -> None:
+    app = router.server.app
+    backlogs = HttpBacklogs(router.cluster.catalog, TIMEOUT_UNIT_SECONDS)
+
+    @app.get("/v2")
+    async def server_metadata() -> Response:
+        return Json(metadata.server_metadata())
+
+    @app.get("/v2/health/live")
+    async def live() -> Response:
+        return Json({"live": True})
+
+    @app.get("/v2/health/ready")
+    async def ready() -> Response:
+        if not metadata.is_ready(router):
+            raise Unavailable("the router is not ready; /readyz says why")
+        return Json({"ready": True})
+
+    async def model_metadata(http: Request) -> Response:
+        return Json(await metadata.model_metadata(router, _options(http)))
+
+    async def model_config(http: Request) -> Response:
+        return Json(await metadata.model_config(router, _options(http)))
+
+    async def model_ready(http: Request) -> Response:
+        name = await metadata.check_model_ready(router, _options(http))
+        return Json({"name": name, "ready": True})
+
+    async def model_infer(http: Request) -> Response:
+        return await _infer(router, backlogs, http)
+
+    for model in "/v2/models/{model}", "/v2/models/{model}/versions/{version}":
+        app.get(model)(model_metadata)
+        app.get(f"{model}/config")(model_config)
+        app.get(f"{model}/ready")(model_ready)
+        app.post(f"{model}/infer")(model_infer)
+
+
+def _selector(http: Request) -> tuple[str, str]:
+    for name in http.query_params:  # Such as ?version=, which /v1/model takes.
+        raise InvalidRequest(f"this path takes no query, but has {name!r:.80}")
+    return http.path_params["model"], http.path_params.get("version", "")
+
+
+def _options(http: Request) -> Options:
+    return options_of(*_selector(http))
+
+
+async def _infer(router: Router, backlogs: HttpBacklogs, http: Request) -> Response:
+    given_id, place = http.headers.get("x-request-id", ""), Reservation()
+    request_id = first_usable_id(given_id, new_request_id())
+    reading = context_for(None, (request_id,), http.headers.items())
+    reading.stage = "read"
+    try:
+        async with _read(router, backlogs, http, reading) as (inference, binary, size):
+            request_id = first_usable_id(given_id, inference.id, request_id)
+            context = context_for(None, (request_id,), reading.headers)
+            answer = await infer(router, lambda: inference, size, context, place)
+            # The first block is written here, so that its time counts in the backlog.
+            write = partial(write_answer, answer, binary)
+            is_small = sum([tensor.array.size for tensor in answer.tensors]) <= _INLINE_VALUES
+            blocks, headers = write() if is_small else await _on_json_thread(write)
+    except BaseException as error:
+        place.give_back()
+        if isinstance(error, Error):
+            error.request_id = request_id
+        raise
+    response = _Answer(cast(Iterator[str], blocks), request_id, place)
+    response.headers.update(headers)
+    return response
+
+
+@asynccontextmanager
+async def _read(
+    router: Router, backlogs: HttpBacklogs, http: Request, reading: CallContext
+) -> AsyncIterator[tuple[Inference, BinaryOutputs, int]]:
+    """The request, which stays in the backlog meanwhile, and its size in bytes."""
+    reading.model = router.cluster.catalog.label_for(http.path_params["model"])
+    held, limits = HeldBytes(router.server.admission), router.limits
+    async with AsyncExitStack() as in_backlog:
+        try:
+            body = await read_body(router, http, held)
+            size, (text, data) = len(body), _split(http, body)
+            parse = partial(parse_request, _selector(http), text, data, limits)
+            await in_backlog.enter_async_context(backlogs.holding(http, text, reading.model))
+            if size > _INLINE_BYTES:
+                held.add(len(data) + await _on_json_thread(bytes_once_parsed, text, limits))
+            inference, binary = parse() if size <= _INLINE_BYTES else await _on_json_thread(parse)
+            text.clear()
+            del body, data, parse
+        except BaseException as error:
+            router.server.recorder.failed(reading, error)
+            raise
+        finally:
+            held.give_back()
+        yield inference, binary, size
+
+
+def _split(http: Request, body: bytearray) -> tuple[bytearray, memoryview]:
+    """The JSON, and the tensors' bytes that follow it."""
+    if (stated := http.headers.get(JSON_LENGTH_HEADER)) is None:
+        return body, memoryview(b"")
+    if not (re.fullmatch("[0-9]{1,19}", stated) and 0 < (length := int(stated)) <= len(body)):
+        raise InvalidRequest(
+            f"{JSON_LENGTH_HEADER} is {stated!r:.80}, but must be the length of the JSON "
+            f"with which the body of {len(body)} bytes starts"
+        )
+    return body[:length], memoryview(body)[length:]

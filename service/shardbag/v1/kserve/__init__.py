@@ -1,0 +1,1 @@
+"""Generated from protos/kserve/. Only the router loads it."""
