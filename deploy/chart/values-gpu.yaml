@@ -1,8 +1,9 @@
-# One GPU for each shard. Use the shard-cuda image.
+# One GPU for each shard pod. Use the shard-cuda image.
 shards:
   device: cuda
   resources:
     requests: {cpu: "4", memory: 16Gi}
+  # For each process of a pod.
   extraArgs: [--threads=4]
   # NVIDIA's GPU Operator sets this label. Without it, copy this file and name your own.
   nodeSelector:

@@ -25,8 +25,9 @@ model:
 shards:
   # The shard-cpu or shard-cuda image of docker/Dockerfile, in your registry.
   image: ""
-  # A group is one complete plan: `count` StatefulSets. It may also set `sharding` and `memory`, as
-  # the flags of those names do, and `resources` of its own. Two groups exist only while resharding.
+  # A group is one complete plan, of `count` slots. It may also set `sharding`, `memory` and
+  # `processes`, as the flags of those names do, and `resources` of its own. A pod holds `processes`
+  # slots, by default 1, on one GPU. Two groups exist only while resharding.
   groups:
     - name: a
       count: 2
@@ -35,8 +36,12 @@ shards:
   # `required` leaves a replica unscheduled rather than put it beside another of its slot.
   spread: required
   spreadTopologyKey: kubernetes.io/hostname
-  # `cuda` gives each pod one nvidia.com/gpu.
+  # `cuda` gives each pod one GPU.
   device: cpu
+  # Its resource, if not nvidia.com/gpu. For instance a MIG slice, nvidia.com/mig-3g.20gb.
+  gpuResource: ""
+  # Such as `nvidia`, where NVIDIA's container runtime is not the nodes' default.
+  runtimeClassName: ""
   kernel: auto
   # A shard that has not loaded its rows after this long is restarted.
   startupSeconds: 1800

@@ -24,6 +24,12 @@ def test_it_passes_lint(hardware):
         ({"shards": {"device": "gpu"}}, "shards.device"),
         ({"shards": {"groups": [{"name": "a", "count": 0}]}}, "groups.0.count"),
         ({"shards": {"groups": [{"name": "a", "count": n} for n in (2, 3)]}}, 'named "a"'),
+        ({"shards": {"groups": [{"name": "a", "count": 3, "processes": 2}]}}, "multiple of its 2"),
+        ({"shards": {"groups": [{"name": "a", "count": 2, "processes": 0}]}}, "0.processes"),
+        ({"shards": {"extraArgs": ["--processes=2"]}}, "set processes in shards.groups"),
+        ({"shards": {"gpuResource": "nvidia.com/mig-1g.10gb"}}, "needs shards.device: cuda"),
+        ({"shards": {"device": "cuda", "gpuResource": "mig-1g.10gb"}}, "shards.gpuResource"),
+        ({"shards": {"runtimeClassName": "Nvidia"}}, "shards.runtimeClassName"),
         ({"model": {"url": "s3://models/ctr"}}, "exactly one of model.url and model.volume"),
         ({"model": {"volume": None}}, "exactly one of model.url and model.volume"),
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.secretName"),
@@ -76,6 +82,52 @@ def test_a_group_has_its_own_plan_and_resources():
     assert b["args"][2:6] == ["--index=1", "--shards=2", "--sharding=row_wise", "--memory=70GiB"]
     assert b["resources"] == {"limits": {"memory": "9Gi", "nvidia.com/gpu": 1}}
     assert a["resources"]["limits"] == {"nvidia.com/gpu": 1}
+
+
+def test_the_manuals_pods_of_several_processes_take_one_gpu_each():
+    (block,) = (b for b in code_blocks("operations/kubernetes.md", "yaml") if "processes:" in b)
+    documents = render(CLAIM, yaml.safe_load(block), {"shards": {"device": "cuda"}})
+    sets = of_kind(documents, "StatefulSet")
+    assert list(sets) == list(of_kind(documents, "PodDisruptionBudget"))[1:]
+    for (name, each), first in zip(sets.items(), (0, 4), strict=True):
+        (shard,) = each["spec"]["template"]["spec"]["containers"]
+        assert name == f"ctr-a-{first}"
+        assert {f"--index={first}", "--shards=8", "--processes=4"} < set(shard["args"])
+        assert shard["resources"]["limits"] == {"nvidia.com/gpu": 1}
+
+
+def test_one_process_is_the_default():
+    groups = [{"name": "a", "count": 2, "processes": 1}]
+    assert render(CLAIM, {"shards": {"groups": groups}}) == render(CLAIM)
+
+
+def test_routers_are_given_only_ports_that_a_pod_has_and_may_reach_them():
+    groups = [{"name": name, "count": 6, "processes": n} for n, name in enumerate("abc", 1)]
+    policy = {"enabled": True, "directClients": True, "scrapers": [{"podSelector": {}}]}
+    documents = render(CLAIM, {"shards": {"groups": groups}, "networkPolicy": policy})
+    router = of_kind(documents, "Deployment")["ctr-router"]["spec"]["template"]["spec"]
+    flags = [word for word in router["containers"][0]["args"] if word.startswith("--shard=")]
+    names = [":50051", "-b:50052", "-c:50052", "-c:50053"]
+    assert flags == [f"--shard=ctr-shards{name}" for name in names]
+    assert (
+        of_kind(documents, "Service")["ctr-shards-b"]["spec"]["selector"]["shardbag/group"] == "b"
+    )
+    ingress = of_kind(documents, "NetworkPolicy")["ctr-shards"]["spec"]["ingress"]
+    grpc, http = ["grpc", "grpc-1", "grpc-2"], ["http", "http-0", "http-1", "http-2"]
+    assert [[port["port"] for port in rule["ports"]] for rule in ingress] == [grpc, grpc, http]
+
+
+def test_a_mig_slice_takes_the_place_of_a_whole_gpu():
+    shards = {"device": "cuda", "gpuResource": "nvidia.com/mig-3g.20gb"}
+    shard, _ = shard_pod(CLAIM, {"shards": shards})
+    assert shard["resources"]["limits"] == {"nvidia.com/mig-3g.20gb": 1}
+
+
+def test_only_shards_get_the_runtime_class():
+    documents = render(CLAIM, {"shards": {"runtimeClassName": "nvidia"}})
+    workloads = of_kind(documents, "StatefulSet") | of_kind(documents, "Deployment")
+    pods = [each["spec"]["template"]["spec"] for each in workloads.values()]
+    assert [pod.get("runtimeClassName") for pod in pods] == ["nvidia", "nvidia", None]
 
 
 def test_an_autoscaler_owns_the_number_of_routers():
@@ -133,6 +185,7 @@ def test_a_volume_gets_a_cache_only_if_asked(has_cache):
 def test_an_upgrade_that_reuses_a_releases_values_lacks_the_newer_ones():
     rule = {"enabled": True, "runbookUrl": None, "certificateHours": None}
     lacking = {"appProtocol": None, "model": {"cache": None}, "prometheusRule": rule}
+    lacking["shards"] = dict.fromkeys(["gpuResource", "runtimeClassName"])
     assert render(CLAIM, lacking) == render(CLAIM, {"prometheusRule": {"enabled": True}})
 
 

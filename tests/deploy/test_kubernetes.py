@@ -80,6 +80,25 @@ def test_shards_land_on_gpu_nodes_with_the_replicas_of_a_slot_apart(release):
     assert "Insufficient nvidia.com/gpu" in why_unscheduled(release, "ctr-b-0-1")
 
 
+def test_several_processes_share_one_mig_slice_and_their_number_stays(release):
+    def values(processes):
+        groups = [{"name": "a", "count": 4, "processes": processes}]
+        shards = {"groups": groups, "replicas": 1, "gpuResource": "nvidia.com/mig-3g.20gb"}
+        return {"shards": shards, "networkPolicy": {"enabled": True}}
+
+    release.add_node()
+    release.add_node(gpus=8)
+    sliced = release.add_node(gpus=2, gpu_resource="nvidia.com/mig-3g.20gb")
+    release.upgrade(values(2), hardware="gpu")
+    release.settle()
+    nodes = {name: pod["spec"]["nodeName"] for name, pod in release.pods("shard").items()}
+    assert nodes == {"ctr-a-0-0": sliced, "ctr-a-2-0": sliced}
+
+    release.upgrade(values(2), hardware="gpu")
+    with pytest.raises(Failed, match="processes: 2, and changing that to 1 in place"):
+        release.upgrade(values(1), hardware="gpu")
+
+
 def test_shards_land_where_their_cache_fits(release):
     model = {"cache": {"size": "200Gi", "forVolume": True}}
     release.add_node(disk="100Gi")

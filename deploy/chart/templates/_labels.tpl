@@ -19,7 +19,7 @@ app.kubernetes.io/component: router
 app.kubernetes.io/component: shard
 {{- end }}
 
-{{/* The replicas of one slot. Takes (list $ GROUP SLOT). */}}
+{{/* The replicas of one slot, which is the first of its pod. Takes (list $ GROUP SLOT). */}}
 {{- define "shardbag.slotSelector" -}}
 {{ include "shardbag.shardSelector" (first .) }}
 shardbag/group: {{ (index . 1).name | quote }}

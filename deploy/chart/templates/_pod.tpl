@@ -11,7 +11,7 @@ securityContext:
   runAsUser: 10001
   runAsGroup: 10001
   seccompProfile: {type: RuntimeDefault}
-{{- $optional := merge (pick (last .) "nodeSelector" "tolerations" "priorityClassName") (pick $values "imagePullSecrets" "serviceAccountName") }}
+{{- $optional := merge (pick (last .) "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName") (pick $values "imagePullSecrets" "serviceAccountName") }}
 {{- range $key, $value := $optional }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
@@ -30,6 +30,11 @@ env: {{ toJson . }}
 ports:
   - {name: grpc, containerPort: 50051}
   - {name: http, containerPort: 8080}
+  {{- with include "shardbag.processPorts" (last .).processes | fromYaml }}
+  {{- range concat .grpc .http }}
+  - {name: {{ .name }}, containerPort: {{ .port }}}
+  {{- end }}
+  {{- end }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -1,15 +1,18 @@
-{{/* Meshes take the names grpc and http for plaintext, and gateways read only appProtocol. */}}
 {{- define "shardbag.servicePorts" -}}
-{{- $stated := .Values.appProtocol | default dict }}
-{{- $isPlain := empty .Values.tls.secretName -}}
-- name: grpc
-  port: 50051
-  targetPort: grpc
-  appProtocol: {{ $stated.grpc | default (ternary "kubernetes.io/h2c" "tls" $isPlain) | quote }}
-- name: http
-  port: 8080
-  targetPort: http
-  {{- with $stated.http | default (ternary "" "https" $isPlain) }}
+{{ include "shardbag.servicePort" (list . (dict "name" "grpc" "port" 50051)) }}
+{{ include "shardbag.servicePort" (list . (dict "name" "http" "port" 8080)) }}
+{{- end }}
+
+{{/* Takes (list $ {name, port}). Meshes take the names grpc and http for plaintext, and gateways read only appProtocol. */}}
+{{- define "shardbag.servicePort" -}}
+{{- $values := (first .).Values }}
+{{- $name := (last .).name }}
+{{- $kind := splitList "-" $name | first }}
+{{- $usual := ternary (dict "grpc" "kubernetes.io/h2c") (dict "grpc" "tls" "http" "https") (empty $values.tls.secretName) -}}
+- name: {{ $name }}
+  port: {{ (last .).port }}
+  targetPort: {{ $name }}
+  {{- with get ($values.appProtocol | default dict) $kind | default (get $usual $kind) }}
   appProtocol: {{ quote . }}
   {{- end }}
 {{- end }}

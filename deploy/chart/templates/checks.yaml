@@ -28,9 +28,16 @@
 {{- if regexMatch "^--root(=|$)" . }}
 {{- fail "set model.root: true, in place of --root in shards.extraArgs" }}
 {{- end }}
+{{- if regexMatch "^--processes(=|$)" . }}
+{{- fail "set processes in shards.groups, in place of --processes in shards.extraArgs" }}
+{{- end }}
 {{- if and $.Values.model.root (regexMatch "^--plan(=|$)" .) }}
 {{- fail "--plan in shards.extraArgs is one model's, so it does not go with model.root" }}
 {{- end }}
+{{- end }}
+
+{{- if and .Values.shards.gpuResource (ne .Values.shards.device "cuda") }}
+{{- fail "shards.gpuResource needs shards.device: cuda" }}
 {{- end }}
 
 {{- if and .Values.tls.mutual (not .Values.tls.secretName) }}
@@ -43,6 +50,10 @@
 {{- fail (printf "shards.groups has two groups named %q" .name) }}
 {{- end }}
 {{- $_ := set $seen .name true }}
+{{- $processes := int (.processes | default 1) }}
+{{- if mod (int .count) $processes }}
+{{- fail (printf "group %q has a count of %d slots, which must be a multiple of its %d processes in a pod" .name (int .count) $processes) }}
+{{- end }}
 
 {{- /* Slots roll at their own pace, so for a while neither plan would be complete. */}}
 {{- $wanted := include "shardbag.planArgs" . }}
@@ -50,6 +61,10 @@
 {{- $running := dig "metadata" "annotations" "shardbag/plan" $wanted . }}
 {{- if ne $running $wanted }}
 {{- fail (printf "%s runs with %q, and changing that to %q in place would interrupt lookups: add a group with another name, then remove this one" .metadata.name $running $wanted) }}
+{{- end }}
+{{- $had := dig "metadata" "annotations" "shardbag/processes" "1" . | int }}
+{{- if ne $had $processes }}
+{{- fail (printf "%s runs with processes: %d, and changing that to %d in place would interrupt lookups: add a group with another name, then remove this one" .metadata.name $had $processes) }}
 {{- end }}
 {{- if ne (dig "metadata" "annotations" "shardbag/root" "" . | empty) (empty $.Values.model.root) }}
 {{- fail (printf "changing model.root while %s runs would interrupt lookups: install another release, and move the callers to it" .metadata.name) }}

@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
+{{- $more := include "shardbag.allProcessPorts" . | fromYaml }}
 {{- /* A rule with an empty `from` admits everyone, so each is left out when it has no peers. */ -}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -33,13 +34,13 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "shardbag.routerSelector" . | nindent 14 }}
-      ports: [{port: grpc}]
+      ports: [{port: grpc}{{ range $more.grpc }}, {port: {{ .name }}}{{ end }}]
     {{- if and $policy.directClients $policy.clients }}
     - from: {{ toJson $policy.clients }}
-      ports: [{port: grpc}]
+      ports: [{port: grpc}{{ range $more.grpc }}, {port: {{ .name }}}{{ end }}]
     {{- end }}
     {{- with $policy.scrapers }}
     - from: {{ toJson . }}
-      ports: [{port: http}]
+      ports: [{port: http}{{ range $more.http }}, {port: {{ .name }}}{{ end }}]
     {{- end }}
 {{- end }}

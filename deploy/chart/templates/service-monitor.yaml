@@ -10,18 +10,20 @@ spec:
       {{- include "shardbag.selector" . | nindent 6 }}
       shardbag/scrape: "true"
   endpoints:
-    - port: http
-      scheme: {{ include "shardbag.scheme" . }}
-      interval: {{ .Values.serviceMonitor.interval }}
+    {{- range prepend (include "shardbag.allProcessPorts" . | fromYaml).http (dict "name" "http") }}
+    - port: {{ .name }}
+      scheme: {{ include "shardbag.scheme" $ }}
+      interval: {{ $.Values.serviceMonitor.interval }}
       relabelings:
         # The rules and dashboards expect routers and shards in one job.
-        - {action: replace, targetLabel: job, replacement: {{ .Release.Name | quote }}}
-        - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}
-      {{- with .Values.token.secretName }}
+        - {action: replace, targetLabel: job, replacement: {{ $.Release.Name | quote }}}
+        {{- /* They also expect one process in an instance. */}}
+        - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]{{ with .port }}, replacement: "$1:{{ . }}"{{ end }}}
+      {{- with $.Values.token.secretName }}
       authorization:
         credentials: {name: {{ quote . }}, key: {{ quote $.Values.token.key }}}
       {{- end }}
-      {{- with .Values.tls.secretName }}
+      {{- with $.Values.tls.secretName }}
       tlsConfig:
         serverName: {{ include "shardbag.serverName" $ | quote }}
         ca:
@@ -32,4 +34,5 @@ spec:
         keySecret: {name: {{ quote . }}, key: tls.key}
         {{- end }}
       {{- end }}
+    {{- end }}
 {{- end }}

@@ -73,9 +73,9 @@ class LocalPods:
     def endpoints(self, service_name, port_name):
         """The address of each pod behind a Service's port."""
         spec = self._services[service_name]["spec"]
-        (target,) = (port["targetPort"] for port in spec["ports"] if port["name"] == port_name)
+        targets = [port["targetPort"] for port in spec["ports"] if port["name"] == port_name]
         chosen = [p for p in self.pods.values() if spec["selector"].items() <= p.labels.items()]
-        return {pod.name: pod.address(target) for pod in chosen}
+        return {pod.name: pod.address(target) for pod in chosen for target in targets}
 
     def _start(self, pod):
         pod.folder.mkdir()

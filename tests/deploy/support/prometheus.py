@@ -25,11 +25,11 @@ class Prometheus:
 
 
 @contextmanager
-def prometheus(folder, scrape_config, rules):
+def prometheus(folder, scrape_config, rules, more_scrape_configs=()):
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": ["rules.yaml"],
-        "scrape_configs": [scrape_config],
+        "scrape_configs": [scrape_config, *more_scrape_configs],
     }
     (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))

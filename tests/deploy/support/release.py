@@ -41,11 +41,11 @@ class Release:
         for node in self._nodes:
             self.api.delete(f"/api/v1/nodes/{node}").raise_for_status()
 
-    def add_node(self, gpus=0, disk="100Gi"):
+    def add_node(self, gpus=0, disk="100Gi", gpu_resource="nvidia.com/gpu"):
         name = f"{self.namespace}-{len(self._nodes)}"
         labels = {"kubernetes.io/hostname": name, "nvidia.com/gpu.present": str(gpus > 0).lower()}
         taints = [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}]
-        capacity = {"cpu": "64", "memory": "512Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
+        capacity = {"cpu": "64", "memory": "512Gi", "pods": "110", gpu_resource: str(gpus)}
         capacity["ephemeral-storage"] = disk
         node = {
             "metadata": {"name": name, "labels": labels},

@@ -34,6 +34,11 @@ spec:
           args:
             - router
             - --shard={{ .Release.Name }}-shards:50051
+            {{- range $group := .Values.shards.groups }}
+            {{- range (include "shardbag.processPorts" $group.processes | fromYaml).grpc }}
+            - --shard={{ $.Release.Name }}-shards-{{ $group.name }}:{{ .port }}
+            {{- end }}
+            {{- end }}
             {{- include "shardbag.args" . | nindent 12 }}
             {{- range $router.extraArgs }}
             - {{ toJson . }}

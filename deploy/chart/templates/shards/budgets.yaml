@@ -1,5 +1,5 @@
 {{- range $group := .Values.shards.groups }}
-{{- range $slot := until (int $group.count) }}
+{{- range $slot := untilStep 0 (int $group.count) (int ($group.processes | default 1)) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -4,14 +4,15 @@
 {{- $cache := $model.cache | default dict }}
 {{- $hasCache := or $model.url $cache.forVolume }}
 {{- range $group := $shards.groups }}
+{{- $processes := int ($group.processes | default 1) }}
 {{- $resources := deepCopy ($group.resources | default $shards.resources | default dict) }}
 {{- if eq $shards.device "cuda" }}
-{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- $resources = merge $resources (dict "limits" (dict ($shards.gpuResource | default "nvidia.com/gpu") 1)) }}
 {{- end }}
 {{- with $cache.size }}
 {{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" .)) }}
 {{- end }}
-{{- range $slot := until (int $group.count) }}
+{{- range $slot := untilStep 0 (int $group.count) $processes }}
 {{- $selector := include "shardbag.slotSelector" (list $ $group $slot) }}
 {{- $apart := dict "topologyKey" $shards.spreadTopologyKey "labelSelector" (dict "matchLabels" (fromYaml $selector)) }}
 ---
@@ -22,6 +23,9 @@ metadata:
   labels: {{- merge (fromYaml $selector) (include "shardbag.labels" $ | fromYaml) | toYaml | nindent 4 }}
   annotations:
     shardbag/plan: {{ include "shardbag.planArgs" $group | quote }}
+    {{- if gt $processes 1 }}
+    shardbag/processes: {{ quote $processes }}
+    {{- end }}
     {{- if $model.root }}
     shardbag/root: "true"
     {{- end }}
@@ -53,7 +57,7 @@ spec:
           {{- end }}
       containers:
         - name: shard
-          {{- include "shardbag.container" (list $ $shards) | nindent 10 }}
+          {{- include "shardbag.container" (list $ (merge (dict "processes" $processes) $shards)) | nindent 10 }}
           args:
             - shard
             {{- if $model.root }}
@@ -73,6 +77,9 @@ spec:
             - --index={{ $slot }}
             {{- range include "shardbag.planArgs" $group | splitList " " }}
             - {{ include "shardbag.literal" . }}
+            {{- end }}
+            {{- if gt $processes 1 }}
+            - --processes={{ $processes }}
             {{- end }}
             - --poll-seconds={{ $model.pollSeconds }}
             - --device={{ $shards.device }}
