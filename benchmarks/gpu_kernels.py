@@ -25,10 +25,10 @@ from shardbag.base.sizes import format_bytes
 from shardbag.loadgen.shapes import DLRM, Shape
 from shardbag.model.schema import Dtype, row_bytes
 from shardbag.store.packing import pack_rows, unpack_rows
-from shardbag_shards.kernels.choose import choose_device, load_kernel
+from shardbag_shards.kernels.choose import choose_gpu, load_kernel
+from shardbag_shards.kernels.gpu.upload import lay_out
 from shardbag_shards.kernels.interface import StoredPiece
 from shardbag_shards.kernels.kernel import PoolBags
-from shardbag_shards.kernels.upload import lay_out
 
 BASELINE = "embedding_bag"
 FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
@@ -226,7 +226,7 @@ def main() -> None:
     if min(options.max_rows, *options.batch) < 1:
         parser.error("--batch and --max-rows must be at least 1")
     try:
-        device = choose_device("cuda", 0)
+        device = choose_gpu("cuda", 0)
         run(DLRM.capped(options.max_rows), options.dtype, options.batch, device, options.seconds)
     except Error as error:
         sys.exit(f"error: {error}")

@@ -16,6 +16,7 @@ from shardbag.model.schema import Schema, Table
 from shardbag.planner.plan_file import read_plan
 from shardbag.planner.planner import make_plan
 from shardbag.store.directory import ModelDirectory
+from tests.support.models import Reference
 
 DLRM = Path(__file__).parents[2] / "examples" / "dlrm.yaml"
 ITEMS = Schema((Table("item", 10, 4, ("item",), "sum"),))
@@ -143,3 +144,23 @@ def test_an_edited_plan_needs_only_its_pieces(tmp_path):
 def test_a_bad_plan_file_is_refused(tmp_path, content, message):
     with pytest.raises(InvalidModel, match=rf"^plan .*file\.json: .*{message}"):
         read_plan(write(tmp_path, content), ITEMS)
+
+
+def test_gpu_memory_shows_what_lies_where_and_the_share_of_lookups(tmp_path):
+    shapes = {"large": (100, 3), "hot": (10, 6), "cold": (20, 1)}
+    tables = [Table(n, rows, 4, (n,), "sum", ids_per_bag=ids) for n, (rows, ids) in shapes.items()]
+    for name in ("one", "two"):
+        Reference(tables).write(tmp_path / name)
+    arguments = tmp_path / "one", "--shards=1", "--gpu-memory=1KiB"
+    title, _, _, row = run(*arguments).stdout.splitlines()[-4:]
+    assert title == "With 1.0 KiB of GPU memory a shard, GPUs take 70.0% of the lookups"
+    assert row.split() == ["0", "480", "B", "70.0%", "cold,", "hot", "large"]
+    report = json.loads(run(*arguments, "--json").stdout)
+    devices = {piece["table"]: piece["device"] for piece in report["shards"][0]["pieces"]}
+    assert devices == {"large": "host", "hot": "gpu", "cold": "gpu"}
+    assert (report["gpu_bytes"], report["gpu_lookup_share"]) == (480, 0.7)
+
+    # Two models share the GPU: both hot tables fit, and one cold one.
+    shared = json.loads(run("--root", tmp_path, "--shards=1", "--gpu-memory=700", "--json").stdout)
+    assert (shared["gpu_bytes"], shared["gpu_lookup_share"]) == ([640], [0.65])
+    assert "GPU lookups  65.0%" in run("--root", tmp_path, "--shards=1", "--gpu-memory=700").stdout

@@ -87,13 +87,14 @@ def test_cuda_without_a_gpu_is_an_error(model_dir):
 
 FAULT_ON_REQUEST = """
     from pathlib import Path
-    from shardbag_shards.kernels import host, interface, gpu
+    from shardbag_shards.kernels import host, interface
+    from shardbag_shards.kernels.gpu import pooler as gpu
 
     def faulty(pool):
-        def pool_or_fail(self, jobs):
+        def pool_or_fail(self, *arguments):
             if Path(__file__).with_name("fault").exists():
                 raise interface.DeviceFault("an illegal memory access was encountered")
-            return pool(self, jobs)
+            return pool(self, *arguments)
         return pool_or_fail
 
     for pooler in (host.HostPooler, gpu.GpuPooler):

@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardbag.native import twin_bags, twin_keys, twin_rows
+from shardbag.native import twin_bags, twin_keys, twin_places, twin_rows
 
 
 @pytest.fixture(scope="module", params=["compiled", "numpy"])
 def native(request):
     if request.param == "numpy":
-        return SimpleNamespace(**vars(twin_rows) | vars(twin_bags) | vars(twin_keys))
+        return SimpleNamespace(
+            **vars(twin_rows) | vars(twin_bags) | vars(twin_keys) | vars(twin_places)
+        )
     if path := os.environ.get("SHARDBAG_TEST_NATIVE"):
         spec = importlib.util.spec_from_file_location("_compiled", path)
         module = importlib.util.module_from_spec(spec)

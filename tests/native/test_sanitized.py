@@ -31,7 +31,7 @@ def test_no_memory_is_misused(flags, tmp_path, monkeypatch):
     }
     folder = Path(__file__).parent
     options = ["-q", "-s", "-k", "compiled", f"--confcutdir={folder}", "--assert=plain"]
-    tests = [folder / "test_rows.py", folder / "test_bags.py", folder / "test_keys.py"]
+    tests = [folder / f"test_{name}.py" for name in ("rows", "bags", "keys", "places")]
     command = [sys.executable, "-m", "pytest", *options, *tests]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

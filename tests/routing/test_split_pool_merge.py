@@ -4,6 +4,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 import pytest
+import torch
 
 from shardbag.messages.pools import decode_bags, decode_blocks, encode_pool_request
 from shardbag.model.model import Model
@@ -18,7 +19,8 @@ from shardbag.routing.route import Route
 from shardbag.routing.split import split
 from shardbag.store.directory import ModelDirectory
 from shardbag.v1.shards_pb2 import PoolRequest
-from shardbag_shards.server import workers
+from shardbag_shards.kernels import choose
+from shardbag_shards.server import chunks, workers
 from shardbag_shards.server.validation import check_bags
 from shardbag_shards.versions.loaded_version import Hardware, load
 from tests.support.models import Reference
@@ -71,7 +73,8 @@ def look_up(model, shards, request, turn):
     for slot, group in groupby(split(route, prepared), lambda work: work.kernel_call.shard):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
-        checked = [check_bags(decode_bags(bags), shard.locator) for bags in message.bags]
+        is_for_gpu = shard.pooler.allocate is not None
+        checked = [check_bags(decode_bags(b), shard.locator, is_for_gpu) for b in message.bags]
         data = pool_as_a_shard(shard, checked)
         blocks += decode_blocks(work, memoryview(b"".join(data)))
     return route, merge(route, prepared, blocks, 1, []).values
@@ -81,7 +84,7 @@ def look_up(model, shards, request, turn):
 def random(seed, monkeypatch):
     if seed % 3 == 0:  # Makes these small requests take the path of large ones.
         monkeypatch.setattr(workers, "INLINE_BYTES", 0)
-        monkeypatch.setattr(workers, "CHUNK_BYTES", 500)
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
     return np.random.default_rng(seed)
 
 
@@ -104,11 +107,21 @@ def test_so_do_shards_that_take_turns_at_the_columns(seed, random, tmp_path):
     compare_with_torchrec(Reference(tables, seed=seed), plan, random, tmp_path)
 
 
-def compare_with_torchrec(reference, plan, random, tmp_path):
+@pytest.mark.parametrize("seed", range(130, 178))
+def test_so_does_the_gpu_path_with_all_of_the_rows_or_some(seed, random, tmp_path, monkeypatch):
+    monkeypatch.setattr(choose, "choose_gpu", lambda *_: torch.device("cpu"))
+    reference = Reference(random_tables(random), seed=seed)
+    plan = random_plan(random, reference.schema, int(random.integers(1, 3)))
+    hardware = Hardware(gpu_memory=1500 if seed % 2 else None)
+    compare_with_torchrec(reference, plan, random, tmp_path, hardware)
+
+
+def compare_with_torchrec(reference, plan, random, tmp_path, hardware=None):
+    hardware = hardware or Hardware("cpu")
     schema, count = reference.schema, plan.num_shards
     directory = ModelDirectory(reference.write(tmp_path / "model"))
     model = Model("id", "model", 1, "uid", schema, plan)
-    shards = [load(directory, directory.newest(), model, i, Hardware("cpu")) for i in range(count)]
+    shards = [load(directory, directory.newest(), model, i, hardware) for i in range(count)]
 
     for turn in range(4):
         keys = random.permutation(list(schema.tables_of)).tolist()

@@ -3,13 +3,17 @@
 import random
 
 import numpy as np
+import pytest
 from google.protobuf.message import DecodeError
 
-from shardbag.base.errors import NotFound
+from shardbag import native
+from shardbag.base.errors import InvalidRequest, NotFound
+from shardbag.messages import pools
 from shardbag.transport.admission import AdmissionQueue, Reservation
 from shardbag.transport.frames import decode_reply_frame, with_field
-from shardbag.transport.outbox import FRAME_BYTES, Outbox, ReplyBody
+from shardbag.transport.outbox import FRAME_BYTES, Outbox, ReplyBody, reply_in_frames
 from shardbag.v1.embeddings_pb2 import LookupResponse
+from shardbag.v1.shards_pb2 import Bags, PoolRequest
 from shardbag.v1.stream_pb2 import ReplyFrame
 
 
@@ -129,3 +133,59 @@ def test_a_reply_of_two_frames_goes_whole_and_alone():
     frames = [ReplyFrame.FromString(outbox.next_frame(ReplyFrame())[0]) for _ in sizes]
     assert [[reply.size for reply in frame.replies] for frame in frames] == [[n] for n in sizes]
     assert not outbox
+
+
+def test_a_large_pool_request_is_read_as_protobuf_reads_it(monkeypatch):
+    def decoded(data, large_bytes):
+        monkeypatch.setattr(pools, "LARGE_BYTES", large_bytes)
+        try:
+            request, count, decode = pools.decode_pool_request(data)
+            sets = [[np.asarray(part).tobytes() for part in bags] for bags in decode(True)]
+        except InvalidRequest:
+            return None
+        return request.slot, request.model, count, sets
+
+    rng, outcomes = random.Random(0), set()
+    for _ in range(3000):
+        sets = b""
+        for _ in range(rng.randrange(3)):
+            # Joined messages merge, so a field may come twice, or be empty the second time.
+            fields = [Bags(pieces=bytes(4), lengths=bytes(8)).SerializeToString()]
+            for number in rng.choices([3, 3, 4, 4, 7, 15], k=rng.randrange(4)):
+                fields.append(with_field(number, [rng.randbytes(rng.choice([0, 8]))], b""))
+            sets += with_field(PoolRequest.BAGS_FIELD_NUMBER, fields, b"")
+        data = bytearray(sets + PoolRequest(slot=300, model="m").SerializeToString())
+        if rng.random() < 0.6:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        expected = decoded(bytes(data), 2**30)
+        assert decoded(bytes(data), 0) == expected, data
+        outcomes.add(expected is None)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("is_slow_link", [False, True])
+@pytest.mark.parametrize(
+    ("mebibytes", "frames"),
+    [([0], 0), ([0.1, 0.2], 0), ([3, 0, 5], 1), ([3, 1, 1, 4, 0], 3), ([0, 9, 1], 0)],
+)
+def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, frames, is_slow_link):
+    sizes = [int(size * 2**20) for size in mebibytes]
+    body, outbox = reply_in_frames(7, b"done", sizes, native.ByteBuffer), Outbox(is_slow_link)
+    for number, block in enumerate(body.data):
+        np.frombuffer(block, np.uint8)[:] = number
+    outbox.put(7, body, "reservation")
+    data, in_place = b"", 0
+    while outbox:
+        message, reservations = outbox.next_frame(ReplyFrame())
+        in_place += any(message == bytes(each) for each in body.messages)
+        frame, payload = decode_reply_frame(memoryview(message))
+        (reply,) = frame.replies
+        data += payload[reply.offset :][: reply.size]
+        # A caller takes the reply as ended once it has all the bytes.
+        is_last = len(data) == reply.total_size
+        assert (reply.response, reservations) == (
+            (b"done", ["reservation"]) if is_last else (b"", [])
+        )
+    assert data == b"".join(bytes([number]) * size for number, size in enumerate(sizes))
+    if frames and not is_slow_link:
+        assert in_place == len(body.messages) == frames

@@ -1,6 +1,6 @@
 """A shard's work and its sums, to and from messages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -12,11 +12,12 @@ from shardbag.routing.bags import Bags
 from shardbag.routing.merge import ReplyBlock, block_layout
 from shardbag.routing.split import Work
 from shardbag.routing.unknown_keys import NotFoundIn
-from shardbag.transport.frames import array_field, array_from, field
+from shardbag.transport.frames import LARGE_BYTES, array_field, array_from, cut_out, field, parse
 from shardbag.v1 import shards_pb2 as pb
 from shardbag.v1.model_pb2 import VALUE_TYPE_FLOAT16, VALUE_TYPE_FLOAT32
 
 _IDS, _RAW_IDS = pb.Bags.IDS_FIELD_NUMBER, pb.Bags.RAW_IDS_FIELD_NUMBER
+_WEIGHTS, _BAGS = pb.Bags.WEIGHTS_FIELD_NUMBER, (pb.PoolRequest.BAGS_FIELD_NUMBER,)
 
 
 def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
@@ -30,7 +31,7 @@ def encode_pool_request(model: Model, slot: int, work: Sequence[Work]) -> bytes:
             *array_field(_RAW_IDS if bags.is_raw else _IDS, bags.ids),
         ]
         if bags.weights is not None:
-            fields += array_field(pb.Bags.WEIGHTS_FIELD_NUMBER, bags.weights)
+            fields += array_field(_WEIGHTS, bags.weights)
         chunks += field(pb.PoolRequest.BAGS_FIELD_NUMBER, fields)
     return b"".join(chunks)
 
@@ -59,19 +60,45 @@ def _encode_form(pieces: tuple[int, ...], half: bool, sparse: bool, stored: bool
     ).SerializeToString()
 
 
-def decode_bags(message: pb.Bags) -> Bags:
+def decode_pool_request(
+    data: bytes | memoryview,
+) -> tuple[pb.PoolRequest, int, Callable[[bool], Iterable[Bags]]]:
+    """The request, how many sets of bags it has, and a function that decodes those.
+
+    Given True, that may leave their ids and weights in `data`, where they are not aligned.
+    """
+    parts = len(data) >= LARGE_BYTES and cut_out(memoryview(data), _BAGS)
+    if not parts:
+        request = parse(pb.PoolRequest, data)
+        return request, len(request.bags), lambda _: map(decode_bags, request.bags)
+    rest, sets = parts
+    return (
+        parse(pb.PoolRequest, rest),
+        len(sets),
+        lambda in_place: (_decode_large_bags(each, in_place) for _, each in sets),
+    )
+
+
+def _decode_large_bags(data: memoryview, in_place: bool) -> Bags:
+    rest, arrays = cut_out(data, (_IDS, _WEIGHTS)) or (data, [])
+    views = {number: view if in_place else view.tobytes() for number, view in arrays}
+    return decode_bags(parse(pb.Bags, rest), views)
+
+
+def decode_bags(message: pb.Bags, cut: Mapping[int, bytes | memoryview] = {}) -> Bags:
     """The arrays as they were sent. The shard has yet to check them against each other."""
-    block_type, value_type, weights = message.block_type, message.value_type, message.weights
+    block_type, value_type = message.block_type, message.value_type
+    ids, weights = cut.get(_IDS) or message.ids, cut.get(_WEIGHTS) or message.weights
     if block_type not in (pb.BLOCK_TYPE_POOLED, pb.BLOCK_TYPE_SPARSE, pb.BLOCK_TYPE_ROWS):
         raise InvalidRequest(f"block_type {block_type} is not known to this shard")
     if value_type not in (VALUE_TYPE_FLOAT32, VALUE_TYPE_FLOAT16):
         raise InvalidRequest(f"value_type {value_type} is not known to this shard")
-    if (raw_ids := message.raw_ids) and message.ids:
+    if (raw_ids := message.raw_ids) and ids:
         raise InvalidRequest("bags have ids or raw_ids, not both")
     return Bags(
         tuple(array_from(message.pieces, INT32, "pieces").tolist()),
         array_from(message.lengths, INT32, "lengths"),
-        array_from(raw_ids, INT64, "raw_ids") if raw_ids else array_from(message.ids, INT32, "ids"),
+        array_from(raw_ids, INT64, "raw_ids") if raw_ids else array_from(ids, INT32, "ids"),
         array_from(weights, FLOAT32, "weights") if weights else None,
         value_type == VALUE_TYPE_FLOAT16,
         block_type == pb.BLOCK_TYPE_SPARSE,

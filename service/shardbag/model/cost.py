@@ -5,6 +5,7 @@ derive the same plan. Its unit is one byte of a stored row, read once.
 """
 
 from bisect import bisect_right
+from dataclasses import replace
 from operator import itemgetter
 
 from shardbag.base.errors import InvalidModel
@@ -67,6 +68,15 @@ def expected_ids(table: Table, rows: int, start: int | None = None) -> float:
     if table.traffic and start is not None:
         share = (lookups_before(table, start + rows) - lookups_before(table, start)) / ALL_LOOKUPS
     return len(table.feature_names) * table.ids_per_bag * share
+
+
+def as_rows(table: Table, piece: Piece) -> tuple[Table, int, int]:
+    """Lookups fall evenly on a keyed table's range, however few keys it has."""
+    return replace(table, num_embeddings=table.span), piece.rows, piece.start
+
+
+def expected_lookups(table: Table, piece: Piece) -> float:
+    return expected_ids(*as_rows(table, piece))
 
 
 def expected_work(table: Table, rows: int, start: int | None = None) -> int:

@@ -12,7 +12,9 @@ try:
         ByteBuffer,
         are_finite,
         check_bags,
+        copy_runs,
         find_keys,
+        find_places,
         gather,
         join_bags,
         mix_keys,
@@ -26,6 +28,7 @@ try:
 except ImportError:
     from shardbag.native.twin_bags import ByteBuffer, check_bags, join_bags, scatter, take_bags
     from shardbag.native.twin_keys import find_keys, mix_keys
+    from shardbag.native.twin_places import copy_runs, find_places
     from shardbag.native.twin_rows import are_finite, gather, place, pool
 
     IMPLEMENTATION = "numpy"
@@ -38,7 +41,9 @@ __all__ = [
     "TableLookup",
     "are_finite",
     "check_bags",
+    "copy_runs",
     "find_keys",
+    "find_places",
     "gather",
     "join_bags",
     "mix_keys",

@@ -17,7 +17,7 @@
 #pragma GCC visibility push(hidden)
 typedef PyObject *Function(PyObject *module, PyObject *args, PyObject *kwargs);
 Function pool, gather, place, are_finite, check_bags, take_bags, join_bags, scatter;
-Function mix_keys, find_keys;
+Function mix_keys, find_keys, copy_runs, find_places;
 const char *choose_instructions(void);
 #pragma GCC visibility pop
 

@@ -25,11 +25,22 @@ BagArrays = tuple[Integers, Integers, NDArray[np.float32] | None]
 
 ALL_ROWS = -1
 
-ByteBuffer = bytearray
-"""Given a size, memory to write a message into. The compiled one starts with any contents, and
-`bytes()` of it shares its memory, so all of it must be written before that, and none after."""
-
 _BAD_BAGS = "the lengths, offsets or keys do not fit the arrays"
+
+
+class ByteBuffer(bytearray):
+    """Given a size, memory to write a message into.
+
+    The compiled one starts with any contents, and `bytes()` of it shares its memory, so all of it
+    must be written before that, and none after.
+    """
+
+    def lend(self, size: int) -> "ByteBuffer | None":
+        """Its first `size` bytes, unless an earlier loan, or a view or `bytes()` of one, is alive.
+
+        Only the compiled one can tell, so this one never lends.
+        """
+        return None
 
 
 def check_bags(

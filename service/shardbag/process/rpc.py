@@ -157,13 +157,13 @@ class RpcServer:
                 # Runs once the reply has gone out, so that one that is not read still counts.
                 context.add_done_callback(lambda _: reservation.give_back())  # type: ignore[arg-type]
                 outcome = handler(Incoming(method, request, call_context, reservation))
-                response, data, message = (
+                response, data, messages = (
                     outcome if isinstance(outcome, ReplyBody) else await outcome
                 )
             except Exception as error:
                 await _abort(context, error)
-            if message is not None:
-                return bytes(message)
+            if messages:
+                return bytes(messages[0])
             return (
                 with_field(LookupResponse.VALUES_FIELD_NUMBER, data, response) if data else response
             )

@@ -4,7 +4,7 @@ Protobuf copies a bytes field when it is set, serialized, parsed and read. The e
 ordinary ones, which any protobuf parser reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,18 +16,60 @@ from shardbag.v1.stream_pb2 import ReplyFrame
 
 M = TypeVar("M", bound=Message)
 
-_LENGTH_DELIMITED = 2
+_VARINT, _LENGTH_DELIMITED = 0, 2
+LARGE_BYTES = 2**17
+"""From here, protobuf's copies of a message cost more than finding its fields in Python."""
+_MOST_FIELDS = 256
 _PAYLOAD_TAG = ReplyFrame.PAYLOAD_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _HEAD_BYTES = 6
 PAYLOAD_PADDING = bytes(10)
 """Opens each payload, so that the first array in it is 16-byte aligned in the message."""
 
 
-def parse(kind: type[M], data: bytes) -> M:
+def parse(kind: type[M], data: bytes | memoryview) -> M:
     try:
-        return kind.FromString(data)
+        return kind.FromString(data if isinstance(data, bytes) else data.tobytes())
     except DecodeError:
         raise InvalidRequest(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+def cut_out(
+    data: memoryview, numbers: Container[int]
+) -> tuple[bytes, list[tuple[int, memoryview]]] | None:
+    """A message without some bytes fields, and their numbers and views, in order.
+
+    None for one that is malformed, or unusual, or has many fields. Leave that to protobuf.
+    """
+    rest: list[memoryview] = []
+    found: list[tuple[int, memoryview]] = []
+    at = 0
+    try:
+        for _ in range(_MOST_FIELDS):
+            if (start := at) == len(data):
+                return b"".join(rest), found
+            tag, at = _read_varint(data, at)
+            value, at = _read_varint(data, at)
+            if tag & 7 == _LENGTH_DELIMITED:
+                at += value
+            if tag & 7 not in (_VARINT, _LENGTH_DELIMITED) or at > len(data):
+                return None
+            if tag & 7 == _LENGTH_DELIMITED and tag >> 3 in numbers:
+                found.append((tag >> 3, data[at - value : at]))
+            else:
+                rest.append(data[start:at])
+    except IndexError:
+        pass
+    return None
+
+
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where it ends. Five bytes hold any tag or length."""
+    value = 0
+    for count in range(5):
+        value |= (data[at + count] & 127) << 7 * count
+        if data[at + count] < 128:
+            return value, at + count + 1
+    raise IndexError
 
 
 def raw_bytes(array: NDArray[Any]) -> memoryview:
@@ -35,7 +77,7 @@ def raw_bytes(array: NDArray[Any]) -> memoryview:
     return array.data.cast("B") if array.size else memoryview(b"")
 
 
-def array_from(data: bytes, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+def array_from(data: bytes | memoryview, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     if len(data) % dtype.itemsize:
         raise InvalidRequest(f"{what} has {len(data)} bytes, which is no whole number of {dtype}")
     return np.frombuffer(data, dtype)

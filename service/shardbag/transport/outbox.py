@@ -1,7 +1,8 @@
 """Replies that wait for a stream, packed into frames so that large ones let small ones pass."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from shardbag import native
@@ -25,11 +26,15 @@ class ReplyBody(NamedTuple):
 
     response: bytes = b""
     data: Sequence[memoryview] = ()
-    message: native.ByteBuffer | None = None
-    """If set, all that is to be sent, and the one array is a view of it."""
+    messages: Sequence[native.ByteBuffer] = ()
+    """If any: all that is to be sent, and the arrays are views of them. A unary call has one."""
+
+
+Allocate = Callable[[int], native.ByteBuffer]
 
 
 def pays_in_place(call_id: int | None, size: int) -> bool:
+    """For a reply of one array."""
     return size >= _OWN_FRAME_BYTES and (call_id is None or size <= _WHOLE_BYTES)
 
 
@@ -41,20 +46,64 @@ def reply_in_place(call_id: int | None, response: bytes, size: int) -> ReplyBody
     if call_id is None:
         head, rest = field_head(LookupResponse.VALUES_FIELD_NUMBER, size), response
     else:
-        skip, frame = len(PAYLOAD_PADDING), ReplyFrame()
-        frame.replies.add(id=call_id, offset=skip, size=size, total_size=size, response=response)
-        head = field_head(ReplyFrame.PAYLOAD_FIELD_NUMBER, skip + size) + PAYLOAD_PADDING
-        rest = frame.SerializeToString()
-    message = native.ByteBuffer(len(head) + size + len(rest))
+        head, rest = _around_payload(call_id, response, size, size)
+    message, data = _message(head, size, rest, native.ByteBuffer)
+    return ReplyBody(response, [data], [message])
+
+
+def reply_in_frames(
+    call_id: int, response: bytes, sizes: Sequence[int], allocate: Allocate
+) -> ReplyBody:
+    """A stream's reply with an array of each size, to be written straight into its frames."""
+    total = sum(sizes)
+    if total < _OWN_FRAME_BYTES:
+        return ReplyBody(response, _cut(memoryview(allocate(total)), sizes))
+    groups = [sizes] if total <= _WHOLE_BYTES else [sizes[run] for run in runs_of(sizes)]
+    messages, arrays = [], []
+    for number, group in enumerate(groups, 1):
+        last_words, size = response if number == len(groups) else b"", sum(group)
+        head, rest = _around_payload(call_id, last_words, size, total)
+        message, data = _message(head, size, rest, allocate)
+        messages.append(message)
+        arrays += _cut(data, group)
+    return ReplyBody(response, arrays, messages)
+
+
+def runs_of(sizes: Sequence[int], most: int = FRAME_BYTES) -> list[slice]:
+    """Neighbours that add up to `most` at most, or else one alone. No later run is all zeros."""
+    starts, used = [0], 0
+    for position, size in enumerate(sizes):
+        if used and size and used + size > most:
+            starts.append(position)
+            used = 0
+        used += size
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(sizes)])]
+
+
+def _around_payload(call_id: int, response: bytes, size: int, total: int) -> tuple[bytes, bytes]:
+    skip, frame = len(PAYLOAD_PADDING), ReplyFrame()
+    frame.replies.add(id=call_id, offset=skip, size=size, total_size=total, response=response)
+    head = field_head(ReplyFrame.PAYLOAD_FIELD_NUMBER, skip + size) + PAYLOAD_PADDING
+    return head, frame.SerializeToString()
+
+
+def _message(
+    head: bytes, size: int, rest: bytes, allocate: Allocate
+) -> tuple[native.ByteBuffer, memoryview]:
+    message = allocate(len(head) + size + len(rest))
     view = memoryview(message)
     view[: len(head)], view[len(head) + size :] = head, rest
-    return ReplyBody(response, [view[len(head) : len(head) + size]], message)
+    return message, view[len(head) : len(head) + size]
+
+
+def _cut(data: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 class _Waiting:
     __slots__ = (
         *("call_id", "chunks", "error", "left"),
-        *("message", "reservation", "response", "total"),
+        *("messages", "reservation", "response", "total"),
     )
 
     def __init__(
@@ -62,7 +111,7 @@ class _Waiting:
     ) -> None:
         self.call_id, self.reservation = call_id, reservation
         self.error = outcome if isinstance(outcome, Exception) else None
-        self.response, data, self.message = (
+        self.response, data, self.messages = (
             outcome if isinstance(outcome, ReplyBody) else ReplyBody()
         )
         self.chunks = deque(data)
@@ -99,7 +148,8 @@ class Outbox:
         if waiting.total <= self._whole_bytes:
             self._whole.append(waiting)
         else:
-            waiting.message = None
+            if any(len(memoryview(each)) > self._whole_bytes for each in waiting.messages):
+                waiting.messages = ()  # It is copied into smaller frames.
             self._in_parts.append(waiting)
 
     def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Reservation]]:
@@ -110,10 +160,11 @@ class Outbox:
         used, reservations = 0, []
         while queue:
             waiting = queue[0]
-            if waiting.message is not None:
+            if waiting.messages:
                 if frame.ByteSize():
                     break
-                return bytes(waiting.message), [queue.popleft().reservation]
+                message, *waiting.messages = waiting.messages
+                return bytes(message), [] if waiting.messages else [queue.popleft().reservation]
             size = min(waiting.left, self._frame_bytes) if self._parts_turn else waiting.left
             if used and used + size > self._frame_bytes:
                 break

@@ -1,8 +1,10 @@
 """What the shard server asks of the code that holds and pools its rows."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from enum import Enum
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from shardbag.base.errors import Error, InvalidModel
 from shardbag.model.plan import MAX_PIECE_ROWS
 from shardbag.model.schema import Dtype, row_bytes
 from shardbag.routing.bags import Bags
+from shardbag.transport.outbox import Allocate
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 KernelChoice = Literal["auto", "fbgemm", "triton"]
@@ -37,6 +40,8 @@ class StoredPiece:
     """Writable places for updated rows, past the piece's own and counted from its start."""
     is_keyed: bool = False
     """It may have no rows at all, and updates may add any number."""
+    lookups: float = 1.0
+    """The ids that it is expected to get for one sample."""
 
     @property
     def row_bytes(self) -> int:
@@ -59,9 +64,30 @@ class Job(NamedTuple):
 
     bags: Bags
     offsets: NDArray[np.int32]
+    needs_row_map: bool = False
+    """Its ids are still rows, and the pooler is to find their places in its own map."""
 
 
-class Pooler(Protocol):
+Places = Sequence[memoryview | None]
+"""For each job, memory of just its block's size. Where there is none, the pooler finds some."""
+
+
+class RowMoves(NamedTuple):
+    """Distinct rows of one piece, and how far each now lies from its own place."""
+
+    rows: NDArray[np.int64]
+    moved_by: NDArray[np.int32]
+
+
+class Use(Enum):
+    """How much a copy of the rows deserves GPU memory, from most to least."""
+
+    SERVING = "lookups that name no version read it"
+    NEEDED = "it is wanted, leased or kept"
+    IDLE = "it stays only for a quick rollback"
+
+
+class Pooler(ABC):
     """A shard's pieces and their spare rows on a device, ready to be pooled.
 
     It knows nothing of versions or raw ids, and trusts that each id is a place in its piece.
@@ -72,22 +98,34 @@ class Pooler(Protocol):
     kernel: str
     """`fbgemm` or `triton`."""
     pieces: Sequence[StoredPiece]
+    on_gpu: frozenset[int] = frozenset()
+    """The pieces that a GPU pools just now."""
+    allocate: Allocate | None = None
+    """If it may use a GPU: gives the memory that jobs and their blocks are best put in."""
 
-    def pool(self, jobs: Sequence[Job]) -> list[NDArray[Any]]:
-        """Sum each job's bags into a contiguous `[batch size, sum of dims]` array.
+    @abstractmethod
+    def pool(self, jobs: Sequence[Job], into: Places = ()) -> list[NDArray[Any]]:
+        """Each job's block, as `Bags` describes it, in a contiguous array that the caller may keep.
 
         Blocks until the results are in host memory, and may be called by many threads at once.
-        The results are the caller's to keep. `Bags.sparse` is not the pooler's concern.
         """
 
-    def gather(self, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
-        """Fill each row of `out` with the stored row at that byte offset, in whichever piece."""
-
-    def device_memory(self) -> tuple[int, int] | None:
-        """The GPU's used and total bytes, or None on a CPU."""
-
+    @abstractmethod
     def read(self, piece: int, places: NDArray[np.int64]) -> NDArray[np.uint8]:
         """Packed rows, as `[len(places), row_bytes]`."""
 
+    @abstractmethod
     def write(self, piece: int, places: NDArray[np.int64], rows: NDArray[np.uint8]) -> None:
         """Fill spare places that no lookup is reading. Any later `pool` sees them."""
+
+    def map_rows(self, moves: Mapping[int, RowMoves]) -> bool:
+        """Told of every update. True if it has a map with them all, for `Job.needs_row_map`."""
+        return False
+
+    def set_use(self, use: Use) -> None:
+        """Only matters under `--gpu-memory`. It returns at once."""
+        return
+
+    def device_memory(self) -> tuple[int, int] | None:
+        """The GPU's used and total bytes a moment ago, or None on a CPU. It makes no CUDA call."""
+        return None

@@ -22,6 +22,7 @@ def open_pooler(
     kernel: KernelChoice,
     gpu: int = 0,
     spare_rows: SpareRows | None = None,
+    gpu_memory: int | None = None,
 ) -> Pooler:
     """Put `pieces` on a device, and return a pooler that is warm and has checked itself.
 
@@ -29,14 +30,18 @@ def open_pooler(
     multiples of 16 and do not overlap. `gpu` is taken modulo the number of visible GPUs.
     """
     check_installed(device, kernel)
-    from shardbag_shards.kernels.choose import choose_device, open_gpu_pooler, open_host_pooler
+    from shardbag_shards.kernels import choose
 
-    chosen = choose_device(device, gpu)
-    if chosen.type == "cuda":
-        return open_gpu_pooler(buffer, pieces, kernel, chosen, spare_rows)
+    if (chosen := choose.choose_gpu(device, gpu)) is not None:
+        if gpu_memory is None:
+            return choose.open_gpu_pooler(buffer, pieces, kernel, chosen, spare_rows)
+        if not find_spec("fbgemm_gpu"):
+            raise _missing("FBGEMM for the rows that --gpu-memory leaves on the host", "cuda")
+        spare_rows = spare_rows or SpareRows()
+        return choose.open_tiered_pooler(buffer, pieces, kernel, chosen, spare_rows, gpu_memory)
     # Triton alone passed the first check if a GPU was still possible.
     check_installed("cpu", kernel)
-    return open_host_pooler(buffer, tuple(pieces), kernel, spare_rows)
+    return choose.open_host_pooler(buffer, tuple(pieces), kernel, spare_rows)
 
 
 def check_installed(device: DeviceChoice, kernel: KernelChoice) -> None:

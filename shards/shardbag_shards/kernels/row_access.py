@@ -14,15 +14,10 @@ def read_rows(kernel: Kernel, piece: int, places: NDArray[np.int64]) -> NDArray[
     return found.cpu().numpy().view(np.uint8)
 
 
-def gather_rows(kernel: Kernel, starts: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
-    # Row i of this view starts at word i, so one call serves pieces that lie anywhere.
+def as_windows(kernel: Kernel, row_bytes: int) -> Tensor:
+    """Row i of this view starts at word i, so one call gathers from pieces that lie anywhere."""
     words = kernel.rows[: len(kernel.rows) // 8 * 8].view(torch.int64)
-    windows, index = words.unfold(0, out.shape[1] // 8, 1), torch.from_numpy(starts >> 3)
-    target = torch.from_numpy(out.view(np.int64))
-    if windows.is_cuda:
-        target.copy_(windows.index_select(0, index.to(windows.device)))
-    else:
-        torch.index_select(windows, 0, index, out=target)
+    return words.unfold(0, row_bytes // 8, 1)
 
 
 def write_rows(
@@ -32,8 +27,6 @@ def write_rows(
     arrived = torch.from_numpy(np.require(rows, requirements=["C", "A", "W"])).to(table.device)
     kernel.check_rows(piece, arrived)
     table.index_copy_(0, torch.tensor(places, device=table.device), arrived.view(torch.int64))
-    if table.is_cuda:
-        torch.cuda.current_stream(table.device).synchronize()  # Lookups run on other streams.
 
 
 def _table(kernel: Kernel, piece: int) -> Tensor:

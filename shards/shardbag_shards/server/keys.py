@@ -22,7 +22,7 @@ def find_keys(locator: RowLocator, work: Sequence[CheckedJob]) -> FoundKeys:
         return FoundKeys(work)
     placed, not_found = list(work), [b""] * len(work)
     for at, item in enumerate(work):
-        bags, offsets = item.job
+        bags, offsets = item.job.bags, item.job.offsets
         if bags.is_raw and (selection := locator.select(bags.pieces)).id_maps:
             rows = locator.rows_of(bags, selection, offsets[:: bags.batch_size])
             placed[at] = item._replace(job=Job(rows, offsets))

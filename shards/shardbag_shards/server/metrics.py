@@ -1,7 +1,6 @@
 """The shard's own metrics."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric
@@ -9,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from shardbag.process.instruments import SECONDS, SIZES, Histogram
-from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.models.held_model import HeldModel
 from shardbag_shards.models.interface import Models
 from shardbag_shards.versions.loaded_version import LoadedVersion
@@ -21,6 +19,7 @@ _BY_MODEL = {
     "shardbag_shard_versions_held": ["How many versions are loaded."],
     "shardbag_shard_version": ["The newest one held."],
     "shardbag_load_seconds": ["Time to map and check the rows."],
+    "shardbag_shard_gpu_row_bytes": ["The rows on the GPU, of all the versions held."],
     "shardbag_shard_table_bytes": ["The bytes held of each table.", "table"],
     "shardbag_shard_table_keys": ["The keys held of each keyed table.", "table"],
 }
@@ -81,10 +80,9 @@ class ShardMetrics(Collector):
         )
         info.add_metric(list(labels.values()), 1)
         yield info
-        with suppress(DeviceFault):  # The next lookup meets it too, and ends the process.
-            for kind, size in zip(("used", "total"), pooler.device_memory() or (), strict=False):
-                name = f"shardbag_shard_device_memory_{kind}_bytes"
-                yield GaugeMetricFamily(name, f"The GPU's {kind} memory.", size)
+        for kind, size in zip(("used", "total"), pooler.device_memory() or (), strict=False):
+            name = f"shardbag_shard_device_memory_{kind}_bytes"
+            yield GaugeMetricFamily(name, f"The GPU's {kind} memory.", size)
 
 
 def _newest(model: HeldModel) -> LoadedVersion | None:
@@ -103,8 +101,11 @@ def _samples(model: HeldModel, loaded: LoadedVersion | None) -> Iterator[tuple[A
     yield "shardbag_shard_wanted_version", manager.wanted.version if manager else 0
     yield "shardbag_shard_load_failed", has_failed
     yield "shardbag_shard_versions_held", len(manager.held) if manager else 0
-    if loaded is None:
+    if manager is None or loaded is None:
         return
+    poolers = {each.pooler for each in manager.held.values()}
+    on_gpu = [pooler.pieces[at].nbytes for pooler in poolers for at in pooler.on_gpu]
+    yield "shardbag_shard_gpu_row_bytes", sum(on_gpu)
     yield "shardbag_shard_version", loaded.model.version
     yield "shardbag_load_seconds", loaded.load_seconds
     for name, rows in loaded.table_rows.items():

@@ -4,7 +4,10 @@ One lookup goes through `Shard._pool`. `_check_and_reserve` finds the version th
 checks the bags and reserves memory. `Workers` runs the kernel, and `_answer` replies.
 """
 
+import logging
+import os
 import secrets
+import threading
 import time
 from collections.abc import Coroutine
 from contextlib import nullcontext
@@ -12,7 +15,7 @@ from typing import Any
 
 from shardbag.base.errors import InvalidRequest, Unavailable
 from shardbag.messages.models import encode_model
-from shardbag.messages.pools import decode_bags
+from shardbag.messages.pools import decode_pool_request
 from shardbag.messages.rows import check_ranges
 from shardbag.process.server import Server
 from shardbag.process.settings import Settings
@@ -22,6 +25,7 @@ from shardbag.transport.frames import parse
 from shardbag.transport.outbox import ReplyBody, pays_in_place, reply_in_place
 from shardbag.transport.responder import Incoming
 from shardbag.v1 import copies_pb2, model_pb2, shards_pb2, stream_pb2
+from shardbag_shards.kernels.gpu.watchdog import WATCHDOG
 from shardbag_shards.kernels.interface import DeviceFault
 from shardbag_shards.models.held_model import HeldModel
 from shardbag_shards.models.interface import Models
@@ -32,6 +36,11 @@ from shardbag_shards.server.validation import CheckedJob, check_bags
 from shardbag_shards.server.workers import Workers
 from shardbag_shards.versions.loaded_version import LoadedVersion
 from shardbag_shards.versions.locator import MAX_PIECES_PER_CALL
+
+log = logging.getLogger(__name__)
+
+# After a fault of the GPU, calls that do not need it get this long to end.
+_EXIT_SECONDS = 10.0
 
 _NamesVersion = shards_pb2.PoolRequest | shards_pb2.DescribeRequest | copies_pb2.RowsRequest
 
@@ -71,12 +80,27 @@ class Shard:
         )
         self._metrics = ShardMetrics(self.server.registry, slot, num_shards, models)
         self._workers = Workers(threads, self._metrics.kernel.observe)
+        self._has_gpu_failed = False
 
     async def run(self) -> None:
         # After a change, every caller asks for our status at once, and not at its next poll.
         server = self.server
         server.spawn(self._models.run(server.rpc.announce_change, server.is_ready.set))
+        server.spawn(self._watch_gpu())
         await server.run()
+
+    async def _watch_gpu(self) -> None:
+        self._stop_for(await WATCHDOG.wait_for_fault())
+
+    def _stop_for(self, fault: DeviceFault) -> None:
+        """Turn unready, and exit in time even if a thread waits for the GPU for ever."""
+        if not self._has_gpu_failed:
+            self._has_gpu_failed = True
+            log.error("stopping: %s", fault)
+            self.server.stop(fault)
+            last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [1])
+            last_resort.daemon = True
+            last_resort.start()
 
     def _handle(self, call: Incoming) -> ReplyBody | Coroutine[Any, Any, ReplyBody]:
         if call.method == stream_pb2.METHOD_POOL:
@@ -125,11 +149,11 @@ class Shard:
                 found = FoundKeys(work)
                 if any(item.job.bags.is_raw for item in work):
                     found = await self._workers.run(find_keys, loaded.locator, work)
-                blocks = await self._workers.pool(loaded, found.work, call.context.deadline)
+                reply = await self._workers.pool(loaded, found, call.context, call.call_id or 0)
         except BaseException as error:
             self._failed(call, error)
             raise
-        return self._answer(call, found, ReplyBody(found.response, blocks))
+        return self._answer(call, found, reply)
 
     async def _rows(self, call: Incoming) -> ReplyBody:
         request = parse(copies_pb2.RowsRequest, call.request)
@@ -144,16 +168,18 @@ class Shard:
         """The call's version and its checked work. Referring to the version keeps its rows."""
         admission = self.server.admission
         admission.check(len(call.request))
-        request = parse(shards_pb2.PoolRequest, call.request)
+        request, count, decode = decode_pool_request(call.request)
         model, loaded = self._find_version(request, request.slot)
         call.context.model = model.name
-        if not 0 < len(request.bags) <= MAX_PIECES_PER_CALL:
+        if not 0 < count <= MAX_PIECES_PER_CALL:
             raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
-        work = [check_bags(decode_bags(bags), loaded.locator) for bags in request.bags]
+        is_for_gpu = loaded.pooler.allocate is not None
+        work = [check_bags(bags, loaded.locator, is_for_gpu) for bags in decode(is_for_gpu)]
         size = len(call.request) + sum([item.result_bytes for item in work])
         check_limit(size, admission.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")
         call.reservation.take(admission, size, self._sharer(model))
-        self._metrics.validation.observe(time.monotonic() - call.context.started)
+        seconds = call.context.stage_seconds["validate"] = time.monotonic() - call.context.started
+        self._metrics.validation.observe(seconds)
         return model, loaded, work
 
     def _sharer(self, model: HeldModel) -> str | None:
@@ -161,7 +187,8 @@ class Shard:
         return model.name if self._models.are_several else None
 
     def _answer(self, call: Incoming, found: FoundKeys, reply: ReplyBody) -> ReplyBody:
-        work = found.work
+        work, stages = found.work, call.context.stage_seconds
+        stages["kernel"] = time.monotonic() - call.context.started - sum(stages.values())
         self._metrics.unknown_keys += found.not_found
         self._metrics.samples.observe(work[0].job.bags.batch_size)
         self._metrics.ids += sum([len(item.job.bags.ids) for item in work])
@@ -171,7 +198,7 @@ class Shard:
     def _failed(self, call: Incoming, error: BaseException) -> None:
         self.server.recorder.failed(call.context, error)
         if isinstance(error, DeviceFault):
-            self.server.stop(error)
+            self._stop_for(error)
             raise Unavailable(f"shard {self._slot} is restarting: {error}") from None
 
     def _find_version(self, named: _NamesVersion, slot: int) -> tuple[HeldModel, LoadedVersion]:

@@ -1,4 +1,4 @@
-"""Replies that carry stored rows, and so need no kernel: for bags of one id, and for copies."""
+"""Replies with ranges of stored rows, for callers that keep local copies of tables."""
 
 from typing import Any
 
@@ -17,27 +17,10 @@ from shardbag.v1.copies_pb2 import (
     RowsRequest,
     RowsResponse,
 )
-from shardbag_shards.kernels.interface import Job
 from shardbag_shards.versions.loaded_version import LoadedVersion
 
 # A range's keys include those that were deleted, so there may be many more than are sent.
 _MOST_LISTED = 2**22
-
-
-def gather_block(loaded: LoadedVersion, job: Job, into: memoryview | None) -> memoryview:
-    """The row of each bag that has an id, sample-major. The job's ids are places."""
-    bags, selection = job.bags, loaded.locator.select(job.bags.pieces)
-    row_bytes, count = selection.largest_row_bytes, len(bags.pieces)
-    if count == 1:
-        starts = bags.ids * np.int64(row_bytes) + selection.offsets[0]
-    else:
-        samples, pieces = bags.lengths.reshape(count, -1).T.nonzero()
-        places = bags.ids[job.offsets[pieces * bags.batch_size + samples]]
-        starts = places * np.int64(row_bytes) + selection.offsets[pieces]
-    rows = np.ndarray((len(starts), row_bytes), np.uint8, into)
-    if len(rows):
-        loaded.pooler.gather(starts, rows)
-    return raw_bytes(rows)
 
 
 def read_ranges(loaded: LoadedVersion, request: RowsRequest) -> ReplyBody:

@@ -1,21 +1,22 @@
-"""Decides where work runs: small calls on the event loop, large ones on every core."""
+"""Decides where work runs: small calls on the event loop, and the rest on threads."""
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise, zip_longest
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardbag.base.context import CallContext
 from shardbag.base.errors import DeadlineExceeded
-from shardbag.base.jagged import offsets_of, take_runs
 from shardbag.transport.frames import raw_bytes
+from shardbag.transport.outbox import ReplyBody, reply_in_frames, runs_of
 from shardbag_shards.kernels.interface import Job
+from shardbag_shards.server import chunks as cutting
 from shardbag_shards.server.cores import usable_cores
-from shardbag_shards.server.stored_rows import gather_block
+from shardbag_shards.server.keys import FoundKeys
 from shardbag_shards.server.validation import CheckedJob
 from shardbag_shards.versions.loaded_version import LoadedVersion
 
@@ -23,31 +24,23 @@ T = TypeVar("T")
 
 # Up to here, pooling takes a few milliseconds, and cutting it up for threads would add a tenth.
 INLINE_BYTES = 8 * 2**20
-CHUNK_BYTES = 4 * 2**20
-
-
-class _Chunk(NamedTuple):
-    """Some samples of one job. Results are sample-major, so those of chunks simply join."""
-
-    job: Job
-    start: int
-    stop: int
 
 
 class Workers:
     """Pools checked jobs. The reply's bytes are the same wherever they run, and however cut."""
 
     def __init__(self, threads: int | None, on_kernel_time: Callable[[float], None]) -> None:
-        # With two at least, one batch's copies to and from a GPU overlap with another's kernel.
+        # With two at least, one chunk's copies to and from a GPU overlap with another's kernel.
         self._threads = threads or max(2, usable_cores())
         self._executor = ThreadPoolExecutor(self._threads, "pool")
         self._on_kernel_time = on_kernel_time
 
     def is_small(self, loaded: LoadedVersion, work: Sequence[CheckedJob], lookups: int) -> bool:
-        """Whether to `pool_now`, on the event loop."""
+        """Whether to `pool_now`, on the event loop. That must never wait for a GPU."""
         # Lookups batched into one call would have held the loop this long if sent separately.
-        limit = INLINE_BYTES * (2 if lookups > 1 else 1)
-        return _is_cpu_fbgemm(loaded) and sum([item.work_bytes for item in work]) <= limit
+        limit, pooler = INLINE_BYTES * (2 if lookups > 1 else 1), loaded.pooler
+        is_quick = pooler.allocate is None and pooler.kernel == "fbgemm"
+        return is_quick and sum([item.work_bytes for item in work]) <= limit
 
     def pool_now(
         self,
@@ -61,42 +54,42 @@ class Workers:
         if reply is None:
             return self._run(loaded, jobs, deadline)
         ends = accumulate([item.result_bytes for item in work], initial=0)
-        places = [reply[start:stop] for start, stop in pairwise(ends)]
-        for job, block, place in zip(
-            jobs, self._run(loaded, jobs, deadline, places), places, strict=True
-        ):
-            if not job.bags.stored:  # FBGEMM allocates its own result.
-                place[:] = block
-        return places
+        return self._run(loaded, jobs, deadline, [reply[a:b] for a, b in pairwise(ends)])
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Other work that would hold up the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
+    def run(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        """Work that would hold up the event loop."""
+        return asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
 
     async def pool(
-        self, loaded: LoadedVersion, work: Sequence[CheckedJob], deadline: float
-    ) -> list[memoryview]:
-        """The blocks of the reply, in order, from the threads."""
-        if _is_cpu_fbgemm(loaded):
-            return await self._spread(loaded, [c for item in work for c in _cut(item)], deadline)
-        return await self.run(self._run, loaded, [item.job for item in work], deadline)
+        self, loaded: LoadedVersion, found: FoundKeys, context: CallContext, call_id: int
+    ) -> ReplyBody:
+        """From the threads. A GPU copies its blocks straight into the frames that are sent."""
+        chunks = [chunk for item in found.work for chunk in cutting.cut(item, loaded)]
+        reply = ReplyBody(found.response)
+        if (allocate := loaded.pooler.allocate) is not None:
+            sizes = [chunk.block_bytes(loaded) for chunk in chunks]
+            reply = reply_in_frames(call_id, found.response, sizes, allocate)
+        blocks, stages = [memoryview(b"")] * len(chunks), context.stage_seconds
 
-    async def _spread(
-        self, loaded: LoadedVersion, chunks: list[_Chunk], deadline: float
-    ) -> list[memoryview]:
-        """Queues one chunk for each thread at a time, so that other requests get their turn."""
-        loop, waiting = asyncio.get_running_loop(), enumerate(chunks)
-        blocks = [memoryview(b"")] * len(chunks)
+        def run(turn: slice) -> None:
+            waited = time.monotonic() - context.started - stages.get("validate", 0)
+            stages.setdefault("queue", waited)
+            jobs = [chunk.job(loaded) for chunk in chunks[turn]]
+            blocks[turn] = self._run(loaded, jobs, context.deadline, reply.data[turn])
 
-        def run(chunk: _Chunk) -> memoryview:
-            return self._run(loaded, [_samples_of(chunk)], deadline)[0]
+        await self._spread(run, runs_of([chunk.cost for chunk in chunks], cutting.CHUNK_BYTES))
+        return reply._replace(data=blocks)
+
+    async def _spread(self, run: Callable[[slice], None], turns: list[slice]) -> None:
+        """Queues one turn for each thread at a time, so that other requests get theirs."""
+        waiting = iter(turns)
 
         async def feed() -> None:
-            for position, chunk in waiting:
-                blocks[position] = await loop.run_in_executor(self._executor, run, chunk)
+            for turn in waiting:
+                await self.run(run, turn)
 
-        await asyncio.gather(*(feed() for _ in range(min(self._threads, len(chunks)))))
-        return blocks
+        count = min(self._threads, len(turns))
+        await (feed() if count == 1 else asyncio.gather(*(feed() for _ in range(count))))
 
     def _run(
         self,
@@ -105,25 +98,12 @@ class Workers:
         deadline: float,
         into: Sequence[memoryview] = (),
     ) -> list[memoryview]:
-        """The one way to the rows: they become places, and what is there is summed or gathered."""
         started = time.monotonic()
         if started >= deadline:
             raise DeadlineExceeded("the deadline passed before the shard could pool the request")
-        jobs = loaded.locator.places_of([_without_empty_bags(job) for job in jobs])
-        sums = iter(loaded.pooler.pool([job for job in jobs if not job.bags.stored]))
-        blocks = [
-            gather_block(loaded, job, place)
-            if job.bags.stored
-            else raw_bytes(_block(job, next(sums)))
-            for job, place in zip_longest(jobs, into)
-        ]
+        blocks = loaded.locator.pool([_without_empty_bags(job) for job in jobs], into)
         self._on_kernel_time(time.monotonic() - started)
-        return blocks
-
-
-def _is_cpu_fbgemm(loaded: LoadedVersion) -> bool:
-    """Only this pooler is quick enough for the event loop, and gains from more cores."""
-    return loaded.pooler.device == "cpu" and loaded.pooler.kernel == "fbgemm"
+        return list(map(raw_bytes, blocks))
 
 
 def _without_empty_bags(job: Job) -> Job:
@@ -134,37 +114,3 @@ def _without_empty_bags(job: Job) -> Job:
     has_ids = bags.lengths.nonzero()[0]
     offsets = np.append(job.offsets[has_ids], job.offsets[-1])
     return Job(bags._replace(lengths=bags.lengths[has_ids], sparse=False), offsets)
-
-
-def _block(job: Job, sums: NDArray[Any]) -> NDArray[Any]:
-    """A job's part of the reply: all of its sums, or if sparse those of bags with an id."""
-    if not job.bags.sparse:
-        return sums
-    lengths = job.bags.lengths
-    has_ids = lengths.reshape(len(job.bags.pieces), -1).T.ravel().nonzero()[0]
-    return sums.reshape(len(lengths), -1).take(has_ids, axis=0)
-
-
-def _cut(item: CheckedJob) -> list[_Chunk]:
-    """Chunks of about CHUNK_BYTES of work each, and of one sample at least."""
-    size = item.job.bags.batch_size
-    count = min(size, -(-item.work_bytes // CHUNK_BYTES))
-    cuts = [size * part // count for part in range(count + 1)]
-    return [_Chunk(item.job, start, stop) for start, stop in pairwise(cuts)]
-
-
-def _samples_of(chunk: _Chunk) -> Job:
-    (bags, offsets), start, stop = chunk
-    size = bags.batch_size
-    if stop - start == size:
-        return chunk.job
-    first_bags = np.arange(len(bags.pieces)) * size
-    starts = offsets[first_bags + start]
-    counts = offsets[first_bags + stop] - starts
-    lengths = bags.lengths.reshape(-1, size)[:, start:stop].ravel()
-    part = bags._replace(
-        lengths=lengths,
-        ids=take_runs(bags.ids, starts, counts),
-        weights=None if bags.weights is None else take_runs(bags.weights, starts, counts),
-    )
-    return Job(part, offsets_of(lengths).astype(np.int32))

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from shardbag.base.errors import Error, InvalidModel
-from shardbag.model.cost import expected_rows
+from shardbag.model.cost import expected_lookups, expected_rows
 from shardbag.model.line import Line
 from shardbag.model.model import CONTENT_ID_BYTES, Model, split_content_ids
 from shardbag.model.plan import Piece
@@ -71,6 +71,7 @@ class Hardware:
     gpu: int = 0
     threads: int | None = None
     gpu_spare_share: float = DEFAULT_GPU_SHARE
+    gpu_memory: int | None = None
 
 
 @dataclass(eq=False)
@@ -139,7 +140,7 @@ def load(
     mapped = map_pieces(directory, manifest, pieces)
     seconds = time.monotonic() - started
     tables = [model.schema.by_name[piece.table] for piece in pieces]
-    stored = list(map(_stored_piece, tables, mapped.offsets, mapped.row_counts))
+    stored = list(map(_stored_piece, tables, pieces, mapped.offsets, mapped.row_counts))
     needed = map(_rows_for_keys, tables, pieces, mapped.row_counts)
     extra_rows = [sum(each) for each in itertools.zip_longest(needed, extra_rows, fillvalue=0)]
     pooler = open_pooler(
@@ -149,6 +150,7 @@ def load(
         kernel=hardware.kernel,
         gpu=hardware.gpu,
         spare_rows=SpareRows(hardware.gpu_spare_share, extra_rows),
+        gpu_memory=hardware.gpu_memory,
     )
     layout = _digest(model.id, model.name, model.tables, model.plan.id)
     copy = CopyOfRows(Overlay(pooler), [manifest], layout, {manifest.uid: 0})
@@ -163,16 +165,15 @@ def load(
     return LoadedVersion(model, pooler, locator, seconds, copy, contents, line, manifest.is_behind)
 
 
-def _stored_piece(table: Table, offset: int, rows: int) -> StoredPiece:
+def _stored_piece(table: Table, piece: Piece, offset: int, rows: int) -> StoredPiece:
     if table.keyed and rows > _MOST_KEYS_IN_PIECE:
         raise InvalidModel(
             f"a piece of table {table.name!r} has {rows:,} keys, and the most is "
             f"{_MOST_KEYS_IN_PIECE:,}; use more shards, or import it with a larger expected_keys"
         )
-    is_keyed = table.keyed is not None
-    return StoredPiece(
-        table.name, offset, rows, table.embedding_dim, table.dtype, is_keyed=is_keyed
-    )
+    form = table.embedding_dim, table.dtype
+    is_keyed, lookups = table.keyed is not None, expected_lookups(table, piece)
+    return StoredPiece(table.name, offset, rows, *form, is_keyed=is_keyed, lookups=lookups)
 
 
 def _rows_for_keys(table: Table, piece: Piece, rows: int) -> int:

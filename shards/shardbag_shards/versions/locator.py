@@ -15,7 +15,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from shardbag.base.jagged import NO_LIMIT, Integers, first_outside
 from shardbag.model.id_map import IdMap
 from shardbag.model.keys import KEY_RANGE, RANGE_BITS
 from shardbag.routing.bags import Bags
-from shardbag_shards.kernels.interface import Job, StoredPiece
+from shardbag_shards.kernels.interface import Job, Places, StoredPiece
 from shardbag_shards.versions.keyed_piece import KeyedPiece
 from shardbag_shards.versions.overlay import Overlay
 
@@ -43,8 +43,6 @@ class PieceSelection(NamedTuple):
     has_one_dim: bool
     largest_row_bytes: int
     has_one_row_size: bool
-    offsets: NDArray[np.int64]
-    """Where each starts among the pooler's bytes."""
     id_maps: list[IdMap]
     """Of those that are ZCH tables."""
     keyed: list[KeyedPiece]
@@ -63,7 +61,7 @@ class RowLocator:
 
     There are two steps. `rows_of` may refuse a call, so it runs before the call is admitted,
     unless it has ZCH maps to search. `find_keys` and `places_of` cannot fail, so they run
-    beside the kernel, on any thread.
+    beside the kernel, on any thread. `pool` takes the second step, on the GPU if it can.
     """
 
     def __init__(
@@ -128,17 +126,32 @@ class RowLocator:
             rows[own] = piece.first_fallback + piece.settings.fallback_of(bags.ids[own].view("u8"))
         return found, absent
 
+    def pool(self, jobs: Sequence[Job], into: Places = ()) -> list[NDArray[Any]]:
+        """This version's blocks for jobs of rows, or of keys that have been found."""
+        overlay = self._overlay
+        if self.generation == overlay.generation_on_gpu:
+            blocks = overlay.pooler.pool([self._for_gpu_map(job) for job in jobs], into)
+            # That map has only the newest places, so an update that began meanwhile spoils these.
+            if self.generation == overlay.generation_on_gpu:
+                return blocks
+        return overlay.pooler.pool(self.places_of(jobs), into)
+
     def places_of(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """The jobs with places for rows. Keep this locator until they have been pooled."""
-        if not (generation := self.generation):
+        if not self.generation:
             return jobs  # A full version's rows are in their own places, and never change.
-        places_of = self._overlay.places_of
-        return [
-            job
-            if self.keyed and job.bags.pieces[0] in self.keyed  # `find_keys` has done it.
-            else Job(job.bags._replace(ids=places_of(job, generation)), job.offsets)
-            for job in jobs
-        ]
+        return list(map(self._with_places, jobs))
+
+    def _with_places(self, job: Job) -> Job:
+        if job.bags.pieces[0] in self.keyed:
+            return job  # `find_keys` has done it.
+        places = self._overlay.places_of(job, self.generation)
+        return Job(job.bags._replace(ids=places), job.offsets)
+
+    def _for_gpu_map(self, job: Job) -> Job:
+        if job.bags.stored or job.bags.pieces[0] in self.keyed:
+            return self._with_places(job)  # The host puts stored rows in order, by their places.
+        return job._replace(needs_row_map=True)
 
     def changed_rows(
         self, piece: int, rows: NDArray[np.int32], since: int | None
@@ -205,7 +218,6 @@ def _select(
         len({piece.dim for piece in pieces}) == 1,
         max(piece.row_bytes for piece in pieces),
         len({piece.row_bytes for piece in pieces}) == 1,
-        np.array([piece.offset for piece in pieces], np.int64),
         [id_maps[piece.table] for piece in pieces if piece.table in id_maps],
         keyed_pieces,
         _key_ranges(keyed_pieces),

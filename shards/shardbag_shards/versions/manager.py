@@ -39,6 +39,7 @@ from shardbag_shards.versions.policy import (
     PolicyInput,
     next_action,
     next_leased,
+    uses_of_copies,
 )
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ class VersionManager:
         """Replace the caller's leases, unless they are for another model."""
         is_ours = request.model_id in ("", self._loader.model.id)
         if is_ours and self._leases.replace(request.caller, request.leases):
+            self._share_gpu()  # The loop may be busy with a long load.
             self._wake.set()
 
     def is_leased(self) -> bool:
@@ -204,6 +206,7 @@ class VersionManager:
         is_ready = False
         while True:
             self._wake.clear()
+            self._share_gpu()
             state = self._policy_input()
             action = next_leased(state) if self._is_leased_only else next_action(state)
             if isinstance(action, Drop):
@@ -250,6 +253,13 @@ class VersionManager:
         return {
             head.newest for head in heads if is_behind or not head.line.has(self.wanted.version)
         }
+
+    def _share_gpu(self) -> None:
+        copies = {version: loaded.copy.number for version, loaded in self.held.items()}
+        current = {_leased_id(lease) for lease in self._leases.active() if lease.is_current}
+        uses = uses_of_copies(copies, self.wanted.id, current, self._leased_versions())
+        for loaded in self.held.values():
+            loaded.pooler.set_use(uses[loaded.copy.number])
 
     def _mark_needed(self) -> float:
         """Restarts the idle time of each needed version, and returns the time.

@@ -17,9 +17,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardbag import native
 from shardbag.base.errors import Error
 from shardbag.base.jagged import Integers
-from shardbag_shards.kernels.interface import Job, Pooler, StoredPiece
+from shardbag_shards.kernels.interface import Job, Pooler, RowMoves, StoredPiece
 from shardbag_shards.kernels.remap import reserve
 
 Indices = NDArray[np.int64]
@@ -50,11 +51,13 @@ class Overlay:
         self.pooler = pooler
         pieces = pooler.pieces
         self._generation = 0
+        self.generation_on_gpu: int | None = None
+        """The one that the pooler's own map has, if it keeps one and that is not being changed."""
         self._readers: list[tuple[int, weakref.ref[object]]] = []
         self._retired: deque[tuple[int, int, Integers]] = deque()
         """(generation, piece, the spare places that it replaced), oldest first."""
 
-        # The arrays cover all pieces, so that one NumPy call serves a whole job. Zeros take no
+        # The arrays cover all pieces, so that one call serves a whole job. Zeros take no
         # memory until they are written, so the map holds a row's distance from its own place.
         self._negative_rows = [_negative_rows(piece) for piece in pieces]
         ends = np.cumsum(
@@ -62,6 +65,8 @@ class Overlay:
         )
         self._first_row = ends[:-1] + np.array(self._negative_rows, np.int64)
         self._moved_by = _zeros(ends[-1])
+        self._is_moved = reserve(int(ends[-1]) // 8 + 1)
+        """A bit for each row. Most never change, and their lookups need not touch the map."""
         self.row_counts = [piece.rows for piece in pieces]
         """How many rows each piece has in the newest generation."""
         first_spare = np.cumsum([0, *(len(piece.spare) for piece in pieces)])
@@ -110,6 +115,7 @@ class Overlay:
                 self.pooler.write(at, places[at][: len(change.ids)], change.rows)
 
         self._generation += 1  # Before the map changes: see `places_of`.
+        self.generation_on_gpu, moves = None, {}
         for at, ids in touched.items():
             self._free[at].take(len(ids))
             rows, spare = self._first_row[at] + ids, self._spare_shift[at] + places[at]
@@ -122,28 +128,28 @@ class Overlay:
             before = own + self._moved_by[rows]
             after[written:] |= _DELETED
             self._filled_in[spare], self._replaced[spare] = self._generation, before
-            self._moved_by[rows] = after - own
+            moves[at] = RowMoves(ids, after - own)
+            self._moved_by[rows] = moves[at].moved_by
+            np.bitwise_or.at(self._is_moved, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
             self._retired.append((self._generation, at, before[before != own] & _PLACE_BITS))
             self.row_counts[at] += written - int(np.count_nonzero(before >= 0))
+        if self.pooler.map_rows(moves):
+            self.generation_on_gpu = self._generation
 
     def _out_of_spare_rows(self, piece: int) -> OutOfSpareRows:
         return OutOfSpareRows(f"table {self.pooler.pieces[piece].table!r} has no spare rows left")
 
     def places_of(self, job: Job, generation: int) -> NDArray[np.int32]:
         """Where the job's rows lie in this generation."""
-        bags, bounds = job.bags, job.offsets[:: job.bags.batch_size]
-        rows = self._first_rows_of(bags.pieces).repeat(bounds[1:] - bounds[:-1])
-        rows += bags.ids
-        # The ids have been checked, and this is the mode that does least for each.
-        places: NDArray[np.int32] = self._moved_by.take(rows, mode="wrap")
+        bags, bounds = job.bags, np.ascontiguousarray(job.offsets[:: job.bags.batch_size])
+        places, first_rows = np.empty(len(bags.ids), np.int32), self._first_rows_of(bags.pieces)
+        native.find_places(bags.ids, bounds, first_rows, self._is_moved, self._moved_by, places)
         # Asked after the map was read, so that an update that began meanwhile is noticed.
         if generation == self._generation:
-            places += bags.ids
             return places
 
         # An earlier generation: step back from each place that was filled after it.
-        moved = (places != 0).nonzero()[0]
-        places += bags.ids
+        moved = (places != bags.ids).nonzero()[0]
         shifts = _pick(self._spare_shift, bags.pieces)[bounds.searchsorted(moved, "right") - 1]
         while len(moved):
             spare = shifts + (places[moved] & _PLACE_BITS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbag.store.activations import VersionId
+from shardbag_shards.kernels.interface import Use
 
 # Versions that nobody needs are kept for a time, but only this many.
 MAX_UNUSED_VERSIONS = 64
@@ -70,6 +71,23 @@ def next_leased(state: PolicyInput) -> Load | None:
     """For a shard that has just started, and may not have the memory for more."""
     missing = state.leased - state.held.keys() - state.failed
     return Load(max(missing)) if missing else None
+
+
+def uses_of_copies(
+    copies: Mapping[VersionId, int],
+    wanted: VersionId,
+    current: Set[VersionId],
+    leased: Set[VersionId],
+) -> dict[int, Use]:
+    """For each copy of the rows. `current` are the versions that routers now serve by default.
+
+    One copy is the serving one. It is the wanted version's as soon as any router has moved there.
+    """
+    uses = dict.fromkeys(copies.values(), Use.IDLE)
+    uses.update({copies[version]: Use.NEEDED for version in copies.keys() & {wanted, *leased}})
+    if candidates := copies.keys() & current or copies.keys():
+        uses[copies[wanted if wanted in candidates else max(candidates)]] = Use.SERVING
+    return uses
 
 
 def _expired(state: PolicyInput, unused: list[VersionId]) -> list[VersionId]:

@@ -2,17 +2,17 @@
 
 import logging
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 
 from shardbag.base.errors import InvalidModel, Overloaded
 from shardbag_shards.kernels.choose import open_gpu_pooler
-from shardbag_shards.kernels.gpu import GpuPooler
+from shardbag_shards.kernels.gpu.device import open_gpu
+from shardbag_shards.kernels.gpu.pooler import GpuPooler
+from shardbag_shards.kernels.gpu.upload import upload
 from shardbag_shards.kernels.interface import DeviceFault, StoredPiece
 from shardbag_shards.kernels.triton import TritonKernel
-from shardbag_shards.kernels.upload import upload
 from tests.shards.kernels.backends import require_gpu
 from tests.shards.kernels.rows import counting, job, store
 
@@ -41,25 +41,6 @@ def test_upload_copies_only_the_pieces_each_aligned(stored, device, chunk_bytes,
     assert caplog.messages[-1] == f"copied 240 B of 240 B to {device}"
 
 
-def test_host_buffers_grow_and_are_reused(stored, device):
-    pooler = open_gpu_pooler(stored.buffer, stored.pieces[:1], "triton", device)
-    small, large = job([0], [2], [0, 8]), job([0], [0] * 20_000, [])
-    (kept,) = pooler.pool([small])
-    zeros, last = pooler.pool([large, job([0], [1], [4])])
-    assert_array_equal(zeros, np.zeros((20_000, 4)))
-    assert last.tolist() == [[5] * 4]
-
-    def addresses():
-        (slot,) = pooler._idle
-        return slot._inputs.take(1).data_ptr(), slot._outputs.take(1).data_ptr()
-
-    before = addresses()
-    pooler.pool([large])
-    assert pooler.pool([job([0], [1], [1])])[0].tolist() == [[2] * 4]
-    assert addresses() == before
-    assert kept.tolist() == [[10] * 4]
-
-
 @pytest.mark.parametrize(
     ("raised", "reported", "message"),
     [
@@ -80,7 +61,7 @@ def test_a_full_gpu_is_told_from_a_broken_one(stored, device, raised, reported, 
         run(*arguments)
 
     kernel._run = fail_once
-    pooler = GpuPooler(kernel, device)
+    pooler = GpuPooler(kernel, open_gpu(device))
     with pytest.raises(reported, match=message):
         pooler.pool([job([0], [1], [2])])
     assert pooler.pool([job([0], [1], [2])])[0].tolist() == [[3] * 4]

@@ -103,16 +103,43 @@ def test_auto_on_a_gpu_needs_no_fbgemm_and_names_every_failure(stored, monkeypat
 
 def test_cuda_without_a_gpu_is_an_error(stored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert choose.choose_device("auto", 3) == CPU
+    assert choose.choose_gpu("auto", 3) is None
     with pytest.raises(Error, match="--device cuda needs a GPU"):
         open_pooler(stored.buffer, stored.pieces, device="cuda", kernel="triton")
+
+
+def test_torchs_reason_for_having_no_gpu_is_given(monkeypatch, caplog):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old\n(found version 12080).")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    with pytest.raises(Error, match=r"for CUDA 13.0, can use none .* too old \(found version"):
+        choose.choose_gpu("cuda", 0)
+    assert [choose.choose_gpu(choice, 0) for choice in ("cpu", "auto", "auto")] == [None] * 3
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING" and "pooling on the CPU" in warning.message
+    assert "too old" in warning.message
+
+
+def test_a_library_that_lacks_the_driver_is_named(stored, monkeypatch):
+    def load_kernel(*_):
+        try:
+            raise OSError("libnvidia-ml.so.1: cannot open shared object file")
+        except OSError as error:  # As `torch.ops.load_library` does.
+            raise OSError("Could not load this library: fbgemm_gpu_config.so") from error
+
+    monkeypatch.setattr(choose, "load_kernel", load_kernel)
+    with pytest.raises(Error, match=r"fbgemm_gpu_config.so .*libnvidia-ml.so.1.* the cpu extra"):
+        open_pooler(stored.buffer, stored.pieces, device="cpu", kernel="triton")
 
 
 def test_shards_are_spread_over_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert [choose.choose_device("auto", shard).index for shard in range(5)] == [0, 1, 2, 0, 1]
-    assert choose.choose_device("cpu", 1) == CPU
+    assert [choose.choose_gpu("auto", shard).index for shard in range(5)] == [0, 1, 2, 0, 1]
+    assert choose.choose_gpu("cpu", 1) is None
 
 
 @pytest.mark.parametrize("kernel", [pytest.param("fbgemm", marks=needs_fbgemm), "triton"])

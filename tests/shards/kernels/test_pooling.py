@@ -60,12 +60,11 @@ def test_stored_rows_are_gathered_from_any_pieces_of_one_row_size(stored, pooler
     chosen = [at for at, piece in enumerate(stored.pieces) if piece.row_bytes == 16]
     assert {stored.pieces[at].dtype for at in chosen} == set(DTYPES)
 
-    def starts_in(pieces):  # On a GPU the pieces lie elsewhere than in the file.
-        return np.array([pieces[at].offset + 16 * row for row in (3, 0, 3) for at in chosen])
-
-    rows = np.empty((3 * len(chosen), 16), np.uint8)
-    pooler.gather(starts_in(pooler.pieces), rows)
-    assert_array_equal(rows, stored.buffer[starts_in(stored.pieces)[:, None] + np.arange(16)])
+    ids = [(3, 0, 3)] * len(chosen)
+    bags, offsets, _ = job(chosen, [1, 0, 1, 1] * len(chosen), np.ravel(ids))
+    (rows,) = pooler.pool([Job(bags._replace(stored=True), offsets)])
+    starts = np.array([stored.pieces[at].offset + 16 * row for row in ids[0] for at in chosen])
+    assert_array_equal(rows, stored.buffer[starts[:, None] + np.arange(16)])
 
 
 def test_the_same_ids_with_other_lengths(pooler):
@@ -124,7 +123,7 @@ def test_half_narrows_the_sums_of_every_dtype_once(stored, pooler):
 
 
 def test_strided_and_unaligned_arrays(pooler):
-    bags, offsets = job([COUNTING], [2, 1], [0, 9, 1, 9, 3, 9], [1, 9, 2, 9, 3, 9])
+    bags, offsets, _ = job([COUNTING], [2, 1], [0, 9, 1, 9, 3, 9], [1, 9, 2, 9, 3, 9])
     strided = bags._replace(ids=bags.ids[::2], weights=bags.weights[::2])
     shifted = bags._replace(
         ids=np.frombuffer(b"." + strided.ids.tobytes(), np.int32, offset=1),

@@ -11,6 +11,7 @@ from shardbag.base.errors import Error
 from shardbag.store.packing import pack_rows, unpack_rows
 from shardbag_shards.kernels import host
 from shardbag_shards.kernels.choose import open_gpu_pooler
+from shardbag_shards.kernels.gpu.row_map import RowMap
 from shardbag_shards.kernels.open import open_pooler
 from shardbag_shards.kernels.spare_rows import SpareRows
 from shardbag_shards.versions.locator import RowLocator
@@ -23,10 +24,10 @@ class Version:
     """Pools the overlay's rows as they are now, the way a shard pools a loaded version."""
 
     def __init__(self, overlay):
-        self._pooler, self._locator = overlay.pooler, RowLocator(overlay, {}).with_updates()
+        self._locator = RowLocator(overlay, {}).with_updates()
 
     def pool(self, jobs):
-        return self._pooler.pool(self._locator.places_of(jobs))
+        return self._locator.pool(jobs)
 
 
 def filled(ids, value, dim=4):
@@ -136,3 +137,44 @@ def test_the_self_check_finds_a_write_that_does_not_arrive(tmp_path, monkeypatch
     monkeypatch.setattr(host, "write_rows", lambda *arguments: None)
     with pytest.raises(Error, match=r"self-check on cpu: a row that was written as an update"):
         on_host(store(tmp_path, [("fp32", counting(3, 4))]))
+
+
+def with_map_on_gpu(tmp_path):
+    stored, device = store(tmp_path, [("fp32", counting(9, 4))] * 2), torch.device("cpu")
+    return Overlay(open_gpu_pooler(stored.buffer, stored.pieces, "fbgemm", device, SpareRows()))
+
+
+@needs_fbgemm
+def test_the_gpu_finds_the_newest_places_by_itself(tmp_path, monkeypatch):
+    overlay = with_map_on_gpu(tmp_path)
+    overlay.apply({1: filled([2], 70)})
+    monkeypatch.setattr(Overlay, "places_of", None)
+    (sums,) = Version(overlay).pool([job([1, 0, 1], [2, 1, 0], [2, 3, 2])])
+    assert sums[0, ::4].tolist() == [74, 3, 0]
+
+
+@needs_fbgemm
+def test_an_update_during_a_lookup_on_the_gpu_does_not_show_in_it(tmp_path, monkeypatch):
+    overlay = with_map_on_gpu(tmp_path)
+    overlay.apply({0: filled([2], 70)})
+    version, places = Version(overlay), RowMap.places
+
+    def overtaken(*arguments):
+        overlay.apply({0: filled([2, 3], 80)})
+        return places(*arguments)
+
+    monkeypatch.setattr(RowMap, "places", overtaken)
+    assert column(version, 0, [2, 3]) == [70, 4]
+
+
+@needs_fbgemm
+def test_a_gpu_that_missed_one_update_never_uses_its_map_again(tmp_path, monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    overlay = with_map_on_gpu(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(RowMap, "move", no_room)
+        overlay.apply({0: filled([2], 70)})
+    overlay.apply({0: filled([3], 80)})
+    assert column(Version(overlay), 0, [2, 3]) == [70, 80]

@@ -18,7 +18,7 @@ def sums(loaded):
     ids = np.array(list(FEATURES.values()), np.int32)
     order = [piece.table for piece in loaded.model.plan.by_shard[0]]
     bags = Bags(tuple(map(order.index, FEATURES)), np.full(ids.size // 2, 2, np.int32), ids.ravel())
-    return loaded.pooler.pool(loaded.locator.places_of([check_bags(bags, loaded.locator).job]))[0]
+    return loaded.locator.pool([check_bags(bags, loaded.locator).job])[0]
 
 
 def version_id(history, number):

@@ -24,6 +24,9 @@ class NoRows:
     def write(self, piece, places, rows):
         pass
 
+    def map_rows(self, moves):
+        return False
+
 
 def places(locator, piece, ids, is_raw=False):
     ids = np.array(ids, np.int64 if is_raw else np.int32)

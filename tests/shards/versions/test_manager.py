@@ -27,7 +27,7 @@ class Version:
         self.id, self.is_behind = version, False
         self.line = SimpleNamespace(uid=version.uid)
         self.model = SimpleNamespace(version=version.number, version_uid=version.uid, name="m")
-        self.pooler = SimpleNamespace(device="cpu", kernel="fbgemm")
+        self.pooler = SimpleNamespace(device="cpu", kernel="fbgemm", set_use=lambda use: None)
         self.copy = SimpleNamespace(number=version, overlay=SimpleNamespace(nbytes=0))
 
 

@@ -1,5 +1,8 @@
 """The rules by which a shard loads and drops versions."""
 
+import pytest
+
+from shardbag_shards.kernels.interface import Use
 from shardbag_shards.versions.policy import (
     MAX_UNUSED_VERSIONS,
     Drop,
@@ -7,6 +10,7 @@ from shardbag_shards.versions.policy import (
     Load,
     PolicyInput,
     next_action,
+    uses_of_copies,
 )
 
 
@@ -51,3 +55,21 @@ def test_the_wanted_version_is_dropped_only_for_an_urgent_one():
     assert action(2, {2: 0}, leased={1}, **full) is None
     assert action(2, {2: 0}, leased={1}, urgent={1}, **full) == Drop([2])
     assert action(2, {2: 0}, leased={1, 2}, urgent={1}, **full) is None
+
+
+@pytest.mark.parametrize(
+    ("wanted", "current", "leased", "uses"),
+    [
+        (3, set(), set(), "IDLE SERVING"),
+        (3, {2}, {2}, "SERVING NEEDED"),
+        (3, {2, 3}, {2, 3}, "NEEDED SERVING"),
+        (3, {3}, {1, 3}, "NEEDED SERVING"),
+        (1, {3}, {3}, "NEEDED SERVING"),
+        (1, {1}, {1}, "SERVING IDLE"),
+        (4, set(), set(), "IDLE SERVING"),
+    ],
+)
+def test_the_copy_that_routers_read_gets_the_gpu(wanted, current, leased, uses):
+    copies = {1: 0, 2: 0, 3: 1}  # Version 2 is a row update of version 1.
+    expected = {copy: Use[name] for copy, name in enumerate(uses.split())}
+    assert uses_of_copies(copies, wanted, current, leased) == expected

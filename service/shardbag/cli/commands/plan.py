@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from shardbag.base.errors import Error, InvalidModel
-from shardbag.cli.options.planner import MemoryOption, ShardingOption
+from shardbag.cli.options.planner import GpuMemoryOption, MemoryOption, ShardingOption
 from shardbag.cli.render.plan import print_plan, print_totals
+from shardbag.model.plan import Plan
 from shardbag.model.schema import Dtype, Schema, Sharding
 from shardbag.planner.planner import make_plan
-from shardbag.planner.report import describe_plan
+from shardbag.planner.report import describe_plan, describe_shared_gpus
 from shardbag.planner.sharing import left_out, rotated
 
 
@@ -32,6 +33,7 @@ def plan_command(
     ] = None,
     sharding: ShardingOption = "auto",
     memory: MemoryOption = None,
+    gpu_memory: GpuMemoryOption = None,
     dtype: Annotated[
         Dtype | None,
         typer.Option("--dtype", help="For a config: the dtype of the tables that state none."),
@@ -50,7 +52,7 @@ def plan_command(
 ) -> None:
     """Show how a model would be divided among shards. No rows are read."""
     if root is not None and (model, dtype, requests) == (None, None, None):
-        _plan_root(root, shards, sharding, memory, as_json)
+        _plan_root(root, shards, sharding, memory, gpu_memory, as_json)
         return
     if root is not None or model is None:
         raise InvalidModel(
@@ -64,20 +66,28 @@ def plan_command(
         schema = with_traffic(schema, read_sample(requests))
     plan = make_plan(schema, shards, sharding=sharding, memory=memory)
     if as_json:
-        print(json.dumps(describe_plan(schema, plan), indent=2))
+        print(json.dumps(describe_plan(schema, plan, gpu_memory), indent=2))
     else:
-        print_plan(schema, plan)
+        print_plan(schema, plan, gpu_memory)
 
 
 def _plan_root(
-    path: str, shards: int, sharding: Sharding, memory: int | None, as_json: bool
+    path: str,
+    shards: int,
+    sharding: Sharding,
+    memory: int | None,
+    gpu_memory: int | None,
+    as_json: bool,
 ) -> None:
     """Fails, after the report, if the shards would not serve some model."""
     from shardbag.store.lines import kept_beside_wanted
     from shardbag.store.root import Root
 
+    plans: dict[str, tuple[Schema, Plan]] = {}
+
     def bytes_of(schema: Schema, name: str) -> list[int]:
         plan = rotated(make_plan(schema, shards, sharding=sharding, memory=memory), name)
+        plans.setdefault(name, (schema, plan))  # The wanted version's, which gets the GPU first.
         return [shard["bytes"] for shard in describe_plan(schema, plan)["shards"]]
 
     root, needs, problems = Root(path), {}, {}
@@ -95,10 +105,14 @@ def _plan_root(
     problems |= left_out(needs, memory)
     served = {name: sizes for name, sizes in needs.items() if name not in problems}
     totals = [sum(sizes[slot] for sizes in served.values()) for slot in range(shards)]
+    gpus = {}
+    if gpu_memory is not None:
+        gpus = describe_shared_gpus([plans[name] for name in served], gpu_memory)
     if as_json:
-        print(json.dumps({"models": served, "total": totals, "problems": problems}, indent=2))
+        report = {"models": served, "total": totals, "problems": problems, **gpus}
+        print(json.dumps(report, indent=2))
     else:
-        print_totals(served, totals)
+        print_totals(served, totals, gpus)
     if problems:
         raise InvalidModel("; ".join(f"model {name!r}: {why}" for name, why in problems.items()))
 

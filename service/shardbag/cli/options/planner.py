@@ -29,3 +29,12 @@ MemoryOption = Annotated[
         metavar="SIZE",
     ),
 ]
+GpuMemoryOption = Annotated[
+    int | None,
+    option(
+        "gpu-memory",
+        "The most row bytes that one shard keeps on its GPU. The host pools the rest.",
+        parser=_parse_memory,
+        metavar="SIZE",
+    ),
+]

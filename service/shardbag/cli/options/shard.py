@@ -9,7 +9,7 @@ import typer
 
 from shardbag.base.errors import Error
 from shardbag.cli.options.client import option
-from shardbag.cli.options.planner import MemoryOption, ShardingOption
+from shardbag.cli.options.planner import GpuMemoryOption, MemoryOption, ShardingOption
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice
 from shardbag_shards.kernels.spare_rows import DEFAULT_GPU_SHARE
 
@@ -62,6 +62,7 @@ class ShardOptions:
         DeviceChoice, option("device", "Where rows are held; auto takes a GPU if any.", _SHARDS)
     ] = "auto"
     kernel: Annotated[KernelChoice, option("kernel", "What pools them.", _SHARDS)] = "auto"
+    gpu_memory: GpuMemoryOption = None
     threads: Annotated[
         int | None,
         option(
@@ -122,7 +123,9 @@ class ShardOptions:
     def hardware(self, gpu: int) -> "Hardware":
         from shardbag_shards.versions.loaded_version import Hardware
 
-        return Hardware(self.device, self.kernel, gpu, self.threads, self.update_room)
+        return Hardware(
+            self.device, self.kernel, gpu, self.threads, self.update_room, self.gpu_memory
+        )
 
     def retention(self) -> "RetentionSettings":
         from shardbag_shards.versions.manager import RetentionSettings

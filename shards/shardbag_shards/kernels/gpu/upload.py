@@ -38,7 +38,8 @@ def upload(
     """The rows on `device`, and where each piece now lies. Returns once they have arrived."""
     placed, size = lay_out(pieces)
     rows = _allocate(size, device)
-    chunk = torch.empty(min(chunk_bytes, size), dtype=torch.uint8, pin_memory=rows.is_cuda)
+    # torch keeps pinned memory for good, so every upload asks for one size, and gets it again.
+    chunk = torch.empty(chunk_bytes, dtype=torch.uint8, pin_memory=rows.is_cuda)
     total = sum(piece.nbytes for piece in pieces)
     copied, reported = 0, time.monotonic()
     for source, target in zip(pieces, placed, strict=True):
@@ -55,7 +56,7 @@ def upload(
 
 
 def _allocate(size: int, device: torch.device) -> torch.Tensor:
-    torch.cuda.empty_cache()  # Gives back the rows of versions that have gone.
+    torch.cuda.empty_cache()  # Or a version that has just gone would count as used.
     try:
         return torch.empty(size, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
@@ -63,5 +64,5 @@ def _allocate(size: int, device: torch.device) -> torch.Tensor:
         raise DoesNotFit(
             f"this shard's rows need {format_bytes(size)} on {device}, which has "
             f"{format_bytes(free)} free of {format_bytes(total)}; use more shards on more GPUs, "
-            "a smaller --update-room, or import the model with a smaller dtype"
+            "a smaller --update-room or a smaller dtype, or set a --gpu-memory that fits"
         ) from None
