@@ -148,8 +148,9 @@ class RpcServer:
         async def answer(_: Any, context: GrpcContext) -> bytes:
             reservation, remaining = Reservation(), context.time_remaining()
             timeout = None if remaining is None else max(remaining, 1e-6)
-            given = _header(context.invocation_metadata(), "x-request-id")
-            call_context = context_for(timeout, [given] if given else [])
+            headers: Any = context.invocation_metadata() or ()
+            given = _header(headers, "x-request-id")
+            call_context = context_for(timeout, [given] if given else [], headers)
             try:
                 self.screen(method, call_context)
                 if not isinstance(request := await context.read(), bytes):

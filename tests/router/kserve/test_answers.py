@@ -1,8 +1,11 @@
 """KServe's answers, in each encoding, and what the router says of itself."""
 
 import json
+import re
+import secrets
 import subprocess
 import sys
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -15,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import shardbag
 from shardbag.v1.kserve import inference_pb2 as pb
 from tests.support import kserve
-from tests.support.cluster import ROOT, environment, free_port, router, wait_until
+from tests.support.cluster import ROOT, environment, free_port, router, shard, wait_until
 from tests.support.documented import code_blocks
 from tests.support.kserve import MIXED, SERVICE, WORDS, Refused, call, jagged, tensor
 
@@ -207,6 +210,35 @@ def test_only_the_probes_go_without_the_token(cluster, tmp_path):
                 kserve.infer(guarded, wire, "ctr", USER_7, headers={"authorization": "Bearer no"})
             token = {"authorization": "Bearer secret"}
             assert kserve.infer(guarded, wire, "ctr", USER_7, headers=token).version == "1"
+
+
+@pytest.fixture(scope="module")
+def traced(cluster, root):
+    """A router that prints its spans, in front of a shard with one model."""
+    env = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": "20"}
+    with shard(root / "ctr", 0, 1) as rows, router([rows], env=env).wait_ready() as front:
+        yield front
+
+
+def test_one_model_directory_answers_only_to_its_name(traced, wire):
+    assert kserve.infer(traced, wire, "ctr", USER_7, ["user"])[:2] == ("ctr", "1")
+    assert call(traced, "ModelInfer", {}).model_name == "ctr"
+    for inputs in USER_7, []:
+        with pytest.raises(Refused, match="404: model 'other'"):
+            kserve.infer(traced, wire, "other", inputs)
+
+
+def test_a_traceparent_is_followed(traced, wire):
+    def send(inputs):
+        trace, parent = secrets.token_hex(16), secrets.token_hex(8)
+        with suppress(Refused):
+            headers = {"traceparent": f"00-{trace}-{parent}-01"}
+            kserve.infer(traced, wire, "ctr", inputs, headers=headers)
+        span = f'"shardbag.router",[^}}]*"0x{trace}"[^}}]*}},[^}}]*"parent_id": "0x{parent}"'
+        wait_until(lambda: re.search(span, traced.log()), "the router's span has that parent")
+
+    send(USER_7)
+    send(USER_7 * 2)
 
 
 def test_a_router_without_shards_is_live_but_not_ready():
