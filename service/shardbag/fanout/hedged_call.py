@@ -73,7 +73,6 @@ class HedgedCall:
         self.answer: asyncio.Future[Received] = loop.create_future()
         self.seconds = 0.0
         self._trip = trip = RoundTrip(shard)
-        call.context.round_trips.append(trip)
         self._tried: dict[Connection, float] = {}
         """And when."""
         self._open: dict[Connection, int] = {}
@@ -82,6 +81,7 @@ class HedgedCall:
         if not untried:
             self.answer.set_exception(ConnectionLost("no connection is open"))
             return
+        call.context.round_trips.append(trip)
         self._send(untried, "first", trip.started)
         if len(untried) > 1:
             self._hedge_timer = loop.call_later(budget.hedge_delay(len(call.request)), self._hedge)
