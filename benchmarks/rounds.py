@@ -63,11 +63,13 @@ async def warm_up(cases: Sequence[Case]) -> None:
             await _drive(case, itertools.cycle(case.requests), case.system.warmup)
 
 
-async def alternate(cases: Sequence[Case], rounds: int, seconds: float) -> list[list[Round]]:
+async def alternate(
+    cases: Sequence[Case], rounds: int, seconds: float, *, is_checked: bool = True
+) -> list[list[Round]]:
     """Every round of each case. Taking turns spreads a noisy spell over all of them."""
     # Before the check, so that it sees answers made as the timed ones are.
     await warm_up(cases)
-    for case in cases:
+    for case in cases if is_checked else ():
         await check(case)
     # A full collection over torch's modules and the request pools would land on one case.
     gc.collect()

@@ -33,6 +33,7 @@ from benchmarks.rounds import (
 from benchmarks.system import TIMEOUT, System, batch_of, both_modes, open_client, serve
 from shardbag import AsyncClient
 from shardbag.loadgen.driver import open_loop
+from shardbag.loadgen.shapes import DLRM, Shape
 from shardbag.loadgen.tally import Tally
 from shardbag.loadgen.workload import Arrays
 from shardbag.store.arrays.update import publish_update
@@ -40,7 +41,7 @@ from shardbag.store.directory import ModelDirectory
 from shardbag.store.packing import chunk_ranges, pack_rows
 
 UPDATE_ROWS = 10_000
-BATCH_SIZE, CALLERS = 32, 8
+BATCH_SIZE, CALLERS, RANKING_BATCH_SIZE = 32, 8, 256
 VISIBLE_GOAL_SECONDS, CHAIN_GOAL, SWAP_GOAL = 1.0, 1.2, 2.0
 POLL_SECONDS, PATIENCE_SECONDS = 0.01, 60.0
 
@@ -128,6 +129,35 @@ async def chain(options: argparse.Namespace) -> dict[str, list[Row]]:
     }
 
 
+async def large_table(options: argparse.Namespace) -> dict[str, list[Row]]:
+    """At this size the map of updated rows is far larger than any cache. Only the shard counts."""
+    shape = Shape((options.table_rows,), (sum(DLRM.ids_per_bag),), DLRM.dim)
+    before = Model.of(shape, CACHE / f"table-{options.table_rows}")
+    requests, rng = before.requests(RANKING_BATCH_SIZE), np.random.default_rng(0)
+    with _copy_of(before) as after:
+        for _ in range(options.updates):
+            _update(after, rng)
+        with serve(before, 1, local=False) as still, serve(after, 1, local=False) as changed:
+            async with (
+                both_modes(still, local=False) as old,
+                both_modes(changed, local=False) as new,
+            ):
+                cases = [
+                    Case("before", old[1], before, requests, 1),
+                    Case("after", new[1], after, requests, 1),
+                ]
+                measured = await alternate(cases, options.rounds, options.seconds)
+    shard_us = [[each.cpu_us["shards"] for each in rounds] for rounds in measured]
+    ratio = statistics.median(b / a for a, b in zip(*shard_us, strict=True))
+    row = dict(zip(("before, µs", "after, µs"), map(statistics.median, shard_us), strict=True))
+    title = f"A shard's CPU for a ranking batch on a table of {options.table_rows:,} rows"
+    return {
+        f"{title}, and {options.updates} updates": [
+            row | {"ratio": ratio} | at_most(ratio, CHAIN_GOAL)
+        ]
+    }
+
+
 def _stage_version(staging: Model) -> int:
     """A full version with the same rows in a new file, which shards load like any other."""
     manifest = ModelDirectory(staging.path).publish(
@@ -196,7 +226,11 @@ async def swaps(options: argparse.Namespace) -> dict[str, list[Row]]:
 def main() -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--updates", type=harness.positive(int), default=100, help="in the chain")
-    harness.run_parts("updates", flags, {"chain": chain, "swaps": swaps})
+    flags.add_argument(
+        "--table-rows", type=harness.positive(int), default=40_000_000, help="of the large table"
+    )
+    parts = {"chain": chain, "large-table": large_table, "swaps": swaps}
+    harness.run_parts("updates", flags, parts)
 
 
 if __name__ == "__main__":
