@@ -24,10 +24,11 @@ _INT32_MAX = 2**31 - 1
 
 # Nothing that a request decides may pick a variant, or that request would wait for the compiler.
 # What is left is the dtype of the rows and of the sums, which the self-check compiles.
+# `rows` and `sums` are always aligned to 16 bytes, and vector loads and stores depend on that.
 COMPILED = JITFunction(
     sum_bags,
     do_not_specialize=["weighted", "batch_size", "width", "programs_per_feature"],
-    do_not_specialize_on_alignment=["features", "ids", "offsets", "weights", "sums"],
+    do_not_specialize_on_alignment=["features", "ids", "offsets", "weights"],
 )
 
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
@@ -73,6 +74,8 @@ class TritonKernel:
             for dtype, features in _features_by_dtype(chosen).items()
         ]
         width = sum(piece.dim for piece in chosen)
+        if width > _INT32_MAX:
+            raise InvalidRequest(f"{width} columns are too many for one launch")
         no_weights = torch.zeros(1, dtype=torch.float32).to(rows.device)
 
         def pool(ids: Tensor, offsets: Tensor, weights: Tensor | None, half: bool) -> Tensor:

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from functools import partial
 
 import torch
@@ -62,12 +63,25 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name])
-    before_first_sum = re.split(r"FFMA|FADD", code.decode())[0]
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
+        code = subprocess.check_output(dump, text=True)
+    before_first_sum = re.split(r"FFMA|FADD", code)[0]
+    signature = re.search(r"tt\.func public .*", kernel.asm["ttir"])[0]
+    stores = re.findall(r"\bSTG\.E(?:\.U?(\d+))?", code)
     return {
+        "row_bits": [*kernel.src.constants.values()][-1],
+        "sum_bits": int(kernel.src.signature["sums"].removeprefix("*fp")),
         "magic": kernel.asm["cubin"][:4].hex(),
         "target": re.search(r"\.target (sm_\d+)", kernel.asm["ptx"])[1],
         "loads_in_flight": before_first_sum.count("LDG.E.128"),
+        "registers": int(re.search(r"REG:(\d+)", code)[1]),
+        "spilled_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", code))),
+        "stores_by_bits": Counter(bits or "32" for bits in stores),
+        "aligned_arguments": re.findall(r"%(\w+): \S+ \{tt\.divisibility", signature),
+        "hints": re.findall(
+            r"tt\.(?:divisibility|contiguity|constancy)|llvm\.intr\.assume",
+            kernel.asm["ttir"].replace(signature, ""),
+        ),
     }
 
 
