@@ -46,10 +46,14 @@ class Chunk(NamedTuple):
 
 def cut(item: CheckedJob, loaded: LoadedVersion) -> list[Chunk]:
     """Chunks that cost about CHUNK_BYTES each, and have one sample at least."""
-    bags, cost = item.job.bags, item.work_bytes
-    if loaded.pooler.on_gpu.issuperset(bags.pieces):
+    bags, on_gpu = item.job.bags, loaded.pooler.on_gpu
+    size, cost = bags.batch_size, item.work_bytes
+    if on_gpu.issuperset(bags.pieces):
         cost = item.result_bytes + bags.ids.nbytes
-    size = bags.batch_size
+    elif on_gpu:
+        on_host = np.diff(item.job.offsets[::size])[[at not in on_gpu for at in bags.pieces]]
+        read = (cost - item.result_bytes) * int(on_host.sum()) // max(len(bags.ids), 1)
+        cost = item.result_bytes + bags.ids.nbytes + read
     count = min(size, -(-cost // CHUNK_BYTES)) or 1
     cuts = [size * part // count for part in range(count + 1)]
     return [Chunk(item, range(start, stop), cost // count) for start, stop in pairwise(cuts)]
