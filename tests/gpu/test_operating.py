@@ -1,11 +1,11 @@
 """A real shard on the GPU's request path. Unless there is a GPU, CPU tensors stand in for it."""
 
 import numpy as np
-import pytest
 
-from shardbag import Client, DeadlineExceeded
+from shardbag import Client
 from shardbag.model.schema import Table
 from shardbag.transport.channels import SHARD_STREAM
+from shardbag.v1.stream_pb2 import CallFrame
 from tests.gpu.test_serving import DEVICE, at_start_up
 from tests.shards.kernels.backends import needs_fbgemm
 from tests.support.cluster import router, shard, wait_until
@@ -32,7 +32,7 @@ START_UP = f"""
 
     def block_or_hang(*arguments):
         if Path(__file__).with_name("hang").exists():
-            watchdog.TICK_SECONDS, shard._EXIT_SECONDS = 0.02, 2
+            watchdog.TICK_SECONDS, shard._EXIT_SECONDS = 0.02, 3
             time.sleep(1000)
         return usual_block(*arguments)
 
@@ -69,11 +69,12 @@ def test_replies_of_every_size_then_a_bad_row_and_then_a_kernel_that_hangs(tmp_p
                 ((reply, _),) = stream.call(pool_call(front, lengths, [*ids, bad]))
                 assert reply.error.startswith(f"row {bad} is outside this shard's piece of table")
 
-        (tmp_path / "hang").touch()
-        with pytest.raises(DeadlineExceeded):
-            client.lookup({"a": [[1, 2]]}, timeout=0.2)
-        wait_until(lambda: server.request("/readyz")[0] == 503, "the shard is unready")
-        assert server.popen.wait(60) == 1
+            # The call keeps the drain waiting, and its thread would keep the process from ending.
+            (tmp_path / "hang").touch()
+            stream.write(CallFrame(calls=[pool_call(front, [1], [0])]))
+            assert any(stream.read().draining for _ in range(10))
+            assert server.request("/readyz")[0] == 503
+            assert server.popen.wait(20) == 1
         assert "the GPU has not finished a batch" in server.log()
 
 

@@ -9,12 +9,13 @@ from google.protobuf.message import DecodeError
 from shardbag import native
 from shardbag.base.errors import InvalidRequest, NotFound
 from shardbag.messages import pools
+from shardbag.transport import frames
 from shardbag.transport.admission import AdmissionQueue, Reservation
 from shardbag.transport.frames import decode_reply_frame, with_field
 from shardbag.transport.outbox import FRAME_BYTES, Outbox, ReplyBody, reply_in_frames
 from shardbag.v1.embeddings_pb2 import LookupResponse
 from shardbag.v1.shards_pb2 import Bags, PoolRequest
-from shardbag.v1.stream_pb2 import ReplyFrame
+from shardbag.v1.stream_pb2 import METHOD_POOL, Call, CallFrame, ReplyFrame
 
 
 def varint(number, width):
@@ -135,6 +136,34 @@ def test_a_reply_of_two_frames_goes_whole_and_alone():
     assert not outbox
 
 
+def test_a_large_frame_of_calls_is_read_as_protobuf_reads_it(monkeypatch):
+    monkeypatch.setattr(frames, "LARGE_BYTES", 0)
+    rng, views = random.Random(0), 0
+    for _ in range(3000):
+        data = bytearray(CallFrame(cancel=[9], ping=True).SerializeToString())
+        for number in range(rng.randrange(3)):
+            call = Call(
+                id=100 * number, method=METHOD_POOL, request_ids=["a"] * rng.choice([1, 20])
+            )
+            parts = [with_field(3, [rng.randbytes(rng.randrange(3))], b"") for _ in range(2)]
+            data += with_field(1, [parts[0], call.SerializeToString(), parts[1]], b"")
+        if rng.random() < 0.6:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            expected = CallFrame.FromString(bytes(data))
+        except DecodeError:
+            with pytest.raises(InvalidRequest):
+                frames.decode_call_frame(bytes(data))
+            continue
+        frame, requests = frames.decode_call_frame(bytes(data))
+        if len({call.id for call in expected.calls}) == len(expected.calls):  # Or it is refused.
+            for call in frame.calls:
+                call.request = bytes(requests.get(call.id) or call.request)
+            assert frame == expected, data
+            views += sum(isinstance(each, memoryview) for each in requests.values())
+    assert views > 500
+
+
 def test_a_large_pool_request_is_read_as_protobuf_reads_it(monkeypatch):
     def decoded(data, large_bytes):
         monkeypatch.setattr(pools, "LARGE_BYTES", large_bytes)
@@ -165,10 +194,10 @@ def test_a_large_pool_request_is_read_as_protobuf_reads_it(monkeypatch):
 
 @pytest.mark.parametrize("is_slow_link", [False, True])
 @pytest.mark.parametrize(
-    ("mebibytes", "frames"),
+    ("mebibytes", "count"),
     [([0], 0), ([0.1, 0.2], 0), ([3, 0, 5], 1), ([3, 1, 1, 4, 0], 3), ([0, 9, 1], 0)],
 )
-def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, frames, is_slow_link):
+def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, count, is_slow_link):
     sizes = [int(size * 2**20) for size in mebibytes]
     body, outbox = reply_in_frames(7, b"done", sizes, native.ByteBuffer), Outbox(is_slow_link)
     for number, block in enumerate(body.data):
@@ -187,5 +216,5 @@ def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, frames,
             (b"done", ["reservation"]) if is_last else (b"", [])
         )
     assert data == b"".join(bytes([number]) * size for number, size in enumerate(sizes))
-    if frames and not is_slow_link:
-        assert in_place == len(body.messages) == frames
+    if count and not is_slow_link:
+        assert in_place == len(body.messages) == count

@@ -65,7 +65,7 @@ def _encode_batch(batch: JaggedBatch, is_variable: bool) -> list[bytes | memoryv
     ]
 
 
-def decode_request(data: bytes, limits: Limits) -> Request:
+def decode_request(data: bytes | memoryview, limits: Limits) -> Request:
     limits.check_request_bytes(len(data))
     message = parse(pb.LookupRequest, data)
     size, tensors = message.batch_size, message.features

@@ -67,7 +67,7 @@ def decode_pool_request(
 
     Given True, that may leave their ids and weights in `data`, where they are not aligned.
     """
-    parts = len(data) >= LARGE_BYTES and cut_out(memoryview(data), _BAGS)
+    parts = len(data) >= LARGE_BYTES and cut_out(memoryview(data), _BAGS, most=64)
     if not parts:
         request = parse(pb.PoolRequest, data)
         return request, len(request.bags), lambda _: map(decode_bags, request.bags)

@@ -12,15 +12,16 @@ from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidRequest
-from shardbag.v1.stream_pb2 import ReplyFrame
+from shardbag.v1.stream_pb2 import METHOD_POOL, Call, CallFrame, ReplyFrame
 
 M = TypeVar("M", bound=Message)
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 LARGE_BYTES = 2**17
 """From here, protobuf's copies of a message cost more than finding its fields in Python."""
-_MOST_FIELDS = 256
+_MOST_FIELDS = 16
 _PAYLOAD_TAG = ReplyFrame.PAYLOAD_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+_CALLS, _REQUEST = (CallFrame.CALLS_FIELD_NUMBER,), (Call.REQUEST_FIELD_NUMBER,)
 _HEAD_BYTES = 6
 PAYLOAD_PADDING = bytes(10)
 """Opens each payload, so that the first array in it is 16-byte aligned in the message."""
@@ -34,17 +35,17 @@ def parse(kind: type[M], data: bytes | memoryview) -> M:
 
 
 def cut_out(
-    data: memoryview, numbers: Container[int]
+    data: memoryview, numbers: Container[int], most: int = _MOST_FIELDS
 ) -> tuple[bytes, list[tuple[int, memoryview]]] | None:
     """A message without some bytes fields, and their numbers and views, in order.
 
-    None for one that is malformed, or unusual, or has many fields. Leave that to protobuf.
+    None for one that is malformed, or unusual, or has over `most` fields. Leave that to protobuf.
     """
     rest: list[memoryview] = []
     found: list[tuple[int, memoryview]] = []
     at = 0
     try:
-        for _ in range(_MOST_FIELDS):
+        for _ in range(most + 1):
             if (start := at) == len(data):
                 return b"".join(rest), found
             tag, at = _read_varint(data, at)
@@ -111,6 +112,19 @@ def field_head(number: int, size: int) -> bytes:
             size >> 28,
         )
     )
+
+
+def decode_call_frame(data: bytes) -> tuple[CallFrame, dict[int, bytes | memoryview]]:
+    """The frame and, by call id, the requests that were left out of it. A shard's are views."""
+    if len(data) < LARGE_BYTES or not (parts := cut_out(memoryview(data), _CALLS)):
+        return parse(CallFrame, data), {}
+    frame, requests = parse(CallFrame, parts[0]), dict[int, bytes | memoryview]()
+    for _, encoded in parts[1]:
+        rest, found = cut_out(encoded, _REQUEST) or (encoded, [])
+        frame.calls.append(call := parse(Call, rest))
+        for _, view in found[-1:]:  # Of two, the later one counts.
+            requests[call.id] = view if call.method == METHOD_POOL else view.tobytes()
+    return frame, requests
 
 
 def decode_reply_frame(data: memoryview) -> tuple[ReplyFrame, memoryview]:

@@ -14,7 +14,7 @@ from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
 from shardbag.base.timings import timings_of
 from shardbag.transport.admission import Reservation
 from shardbag.transport.connection import MAX_CALLS_PER_FRAME
-from shardbag.transport.frames import parse
+from shardbag.transport.frames import decode_call_frame
 from shardbag.transport.outbox import Outbox, ReplyBody
 from shardbag.v1.stream_pb2 import Call, CallFrame, ReplyFrame, Timings
 
@@ -30,7 +30,7 @@ class Incoming(NamedTuple):
     """A call as a server's handler gets it, from a stream or from a unary method."""
 
     method: int
-    request: bytes
+    request: bytes | memoryview
     context: CallContext
     reservation: Reservation
     call_id: int | None = None
@@ -64,6 +64,8 @@ class Responder:
     ) -> None:
         self._context, self._handler = context, handler
         self._running: dict[int, asyncio.Task[ReplyBody]] = {}
+        self._large_requests: dict[int, bytes | memoryview] = {}
+        """By call id: those that the frame being read was parsed without."""
         self._outbox = Outbox(is_slow_link)
         self._frame = ReplyFrame(
             hello={"max_request_bytes": max_request_bytes, "serves_rows": True}
@@ -103,7 +105,7 @@ class Responder:
 
     async def _read(self) -> None:
         while isinstance(data := await self._context.read(), bytes):
-            frame, size = parse(CallFrame, data), len(data)
+            (frame, self._large_requests), size = decode_call_frame(data), len(data)
             del data  # As with the frame below, the next read would keep this copy alive.
             calls = self._new_calls(frame)
             for call_id in frame.cancel:
@@ -117,6 +119,7 @@ class Responder:
             else:
                 self._start_all(calls.values())
             del frame, calls
+            self._large_requests.clear()
             if len(self._outbox) >= MAX_CALLS_PER_FRAME:
                 self._has_room.clear()
                 await self._has_room.wait()
@@ -153,10 +156,9 @@ class Responder:
         if call.traceparent:
             context.headers = ("traceparent", call.traceparent), ("tracestate", call.tracestate)
         context.wants_timings = call.wants_timings
+        request = self._large_requests.pop(call_id, None) or call.request
         try:
-            answer = self._handler(
-                Incoming(call.method, call.request, context, reservation, call_id)
-            )
+            answer = self._handler(Incoming(call.method, request, context, reservation, call_id))
         except Exception as error:
             self._reply(call_id, error, context, reservation)
             return
