@@ -61,11 +61,12 @@ def test_what_is_not_known_is_refused(given, variables, message):
         wanted_exporters()
 
 
-def test_without_the_extra_the_error_says_what_to_install(given, monkeypatch):
+def test_without_the_extra_a_server_goes_on_and_says_what_to_install(given, monkeypatch, caplog):
     monkeypatch.setattr(environment, "entry_points", lambda group: EntryPoints())
     given(ON)
-    with pytest.raises(Error, match=r"pip install 'shardbag\[tracing\]'"):
-        wanted_exporters()
+    assert environment.open_tracer("router") is None
+    (record,) = caplog.records
+    assert record.levelname == "ERROR" and "pip install '.[tracing]'" in record.message
 
 
 @pytest.mark.parametrize(("sampler", "is_sampled"), [("always_on", True), ("always_off", False)])

@@ -15,7 +15,7 @@ from shardbag.process.ports import allow_open_files, listen
 from shardbag.process.recorder import RequestRecorder
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
-from shardbag.tracing.environment import wanted_exporters
+from shardbag.tracing.environment import open_tracer
 from shardbag.transport.addresses import Address
 from shardbag.transport.admission import AdmissionQueue
 from shardbag.transport.channels import SHARD_STREAM
@@ -66,11 +66,7 @@ class Server:
         self.admission = AdmissionQueue(
             name, settings.max_queued_requests, settings.max_queued_bytes
         )
-        self._tracer = None
-        if exporters := wanted_exporters():
-            from shardbag.tracing.export import ServerTracer
-
-            self._tracer = ServerTracer("shard" if self._is_shard else "router", exporters)
+        self._tracer = open_tracer("shard" if self._is_shard else "router")
         self.recorder = RequestRecorder(
             metric_prefix,
             self.registry,

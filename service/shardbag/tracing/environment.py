@@ -1,11 +1,30 @@
 """Whether the `OTEL_*` variables ask a server for traces, and through which exporters."""
 
+import logging
 import os
 from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
 
 from shardbag.base.errors import Error
 
+if TYPE_CHECKING:
+    from shardbag.tracing.export import ServerTracer
+
+log = logging.getLogger(__name__)
+
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+def open_tracer(role: str) -> "ServerTracer | None":
+    """A platform may set the variables in every pod, so bad ones must not stop a server."""
+    try:
+        if exporters := wanted_exporters():
+            from shardbag.tracing.export import ServerTracer
+
+            return ServerTracer(role, exporters)
+    except Error as error:
+        log.error("serving without tracing: %s", error)
+    return None
 
 
 def wanted_exporters() -> list[EntryPoint]:
@@ -30,8 +49,8 @@ def _find(name: str) -> EntryPoint:
         known = ", ".join(sorted(installed.names))
         raise Error(f"OTEL_TRACES_EXPORTER names {name!r}, but the installed ones are {known}")
     raise Error(
-        "the OTEL_* variables ask for traces, which need `pip install 'shardbag[tracing]'`; "
-        "to run without, set OTEL_TRACES_EXPORTER=none"
+        "the OTEL_* variables ask for traces, which need the tracing extra "
+        "(in a checkout, pip install '.[tracing]'); OTEL_TRACES_EXPORTER=none says to do without"
     )
 
 

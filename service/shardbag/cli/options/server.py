@@ -13,7 +13,6 @@ from shardbag.cli.options.client import SECURITY, TokenFile, option
 from shardbag.process.logs import LogFormat, LogLevel
 from shardbag.process.settings import Settings
 from shardbag.request.request import Limits
-from shardbag.tracing.environment import wanted_exporters
 from shardbag.transport.security import Security, Tls, read_token
 
 _LIMITS, _OPERATION = "Limits", "Operation"
@@ -103,7 +102,6 @@ class ServerOptions:
     log_level: Annotated[LogLevel, option("log-level", "What to log.", _OPERATION)] = "info"
 
     def settings(self, port: int, http_port: int) -> Settings:
-        wanted_exporters()  # Refuses bad variables before a model is imported or a shard started.
         return Settings(
             self.host.removeprefix("[").removesuffix("]"),
             port,
