@@ -53,6 +53,8 @@ gpu-check:
 
 protos: .venv/protoc/.installed
 	$(PROTOC) -I protos --python_out=service --pyi_out=service protos/shardbag/v1/*.proto
+	$(PROTOC) -Ishardbag/v1/kserve=protos/kserve --python_out=service --pyi_out=service \
+		protos/kserve/inference.proto
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,18 +1,14 @@
 """The router's HTTP endpoints. They are for people: JSON costs far more than gRPC."""
 
-import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest
@@ -31,6 +27,7 @@ from shardbag.request.request import Options
 from shardbag.request.request import Request as Lookup
 from shardbag.request.request_ids import new_request_id
 from shardbag.router.explain import explain
+from shardbag.router.http_answer import INLINE_BYTES, INLINE_VALUES, HttpAnswer, on_json_thread
 from shardbag.router.http_backlog import HttpBacklogs
 from shardbag.router.http_body import read_body
 from shardbag.router.page import page_response
@@ -39,13 +36,7 @@ from shardbag.transport.admission import HeldBytes, Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
 from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
-# Up to here JSON takes milliseconds. On a thread it would hold the GIL for as long.
-_INLINE_BYTES, _INLINE_VALUES = 2**18, 2**13
 _FIRST_CHUNKS = 32
-# JSON holds the GIL, so more threads would only starve the event loop.
-_json_threads = ThreadPoolExecutor(2, "json")
-
-T = TypeVar("T")
 
 
 def add_routes(router: Router) -> None:
@@ -70,13 +61,11 @@ def add_routes(router: Router) -> None:
                     # The first chunks are written here, so that their time counts in the backlog.
                     write = partial("".join, islice(chunks, _FIRST_CHUNKS))
                     sizes = [pooled.values.size, *(r.size for r, _ in pooled.sequences.values())]
-                    first = (
-                        write() if sum(sizes) <= _INLINE_VALUES else await _on_json_thread(write)
-                    )
+                    first = write() if sum(sizes) <= INLINE_VALUES else await on_json_thread(write)
         except BaseException:
             reservation.give_back()
             raise
-        return _Answer(chain([first], chunks), request_id, reservation)
+        return HttpAnswer(chain([first], chunks), request_id, reservation)
 
     @app.post("/v1/explain")
     async def explanation(http: Request) -> Response:
@@ -139,10 +128,10 @@ async def _read_lookup(
                 raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
             reading.model, size = backlogs.model_of(body), len(body)
             await in_backlog.enter_async_context(backlogs.holding(http, body, reading.model))
-            if size > _INLINE_BYTES:
-                held.add(await _on_json_thread(parsed_bytes, body, router.limits))
-            is_small = size <= _INLINE_BYTES
-            request, seconds = _parse(body) if is_small else await _on_json_thread(_parse, body)
+            if size > INLINE_BYTES:
+                held.add(await on_json_thread(parsed_bytes, body, router.limits))
+            is_small = size <= INLINE_BYTES
+            request, seconds = _parse(body) if is_small else await on_json_thread(_parse, body)
             body.clear()
         except BaseException as error:
             router.server.recorder.failed(reading, error)
@@ -153,30 +142,9 @@ async def _read_lookup(
             yield request, size, context_for(seconds, (request_id,), reading.headers)
 
 
-async def _on_json_thread(work: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_json_threads, work, *arguments)
-
-
 def _parse(body: bytearray) -> tuple[Lookup, float]:
     fields = read_fields(body)
     return request_from(fields), as_timeout(fields.get("timeout", DEFAULT_TIMEOUT_SECONDS))
-
-
-class _Answer(StreamingResponse):
-    """Keeps its place in the queue until it has been sent, or given up on."""
-
-    def __init__(self, chunks: Iterator[str], request_id: str, reservation: Reservation) -> None:
-        super().__init__(chunks, headers={"X-Request-Id": request_id}, media_type=Json.media_type)
-        self._reservation = reservation
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Any) -> None:
-            await asyncio.wait_for(send(message), DEFAULT_TIMEOUT_SECONDS)
-
-        try:
-            await super().__call__(scope, receive, send_in_time)
-        finally:
-            self._reservation.give_back()
 
 
 def _describe_model(model: Model) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from shardbag.base.errors import InvalidRequest, NotFound, Unavailable
 from shardbag.fanout.threads import off_the_loop
 from shardbag.request.request import Limits, Options
 from shardbag.request.request_ids import new_request_id
-from shardbag.router.http import _INLINE_BYTES, _on_json_thread
+from shardbag.router.http_answer import INLINE_BYTES, on_json_thread
 from shardbag.router.kserve import metadata
 from shardbag.router.kserve.inference import (
     REQUEST_PARAMETERS,
@@ -103,13 +103,13 @@ async def _infer(router: Router, call: Incoming) -> ReplyBody:
         return _inference_of(message, router.limits)
 
     decoded = None
-    if size > _INLINE_BYTES:  # Strings and typed contents take a step of Python for each id.
+    if size > INLINE_BYTES:  # Strings and typed contents take a step of Python for each id.
         held = HeldBytes(router.server.admission)
         try:
             router.limits.check_request_bytes(size)
             router.server.admission.check(size)
             held.add(3 * size)  # As it came, as a message, and as arrays.
-            decoded = await _on_json_thread(decode)
+            decoded = await on_json_thread(decode)
         except BaseException as error:
             router.server.recorder.failed(context, error)
             raise

@@ -1,10 +1,9 @@
 """KServe v2 on the HTTP port."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import cast
 
 from fastapi import Request, Response
 
@@ -13,7 +12,7 @@ from shardbag.base.errors import Error, InvalidRequest, Unavailable
 from shardbag.process.http import Json
 from shardbag.request.request import Options
 from shardbag.request.request_ids import new_request_id
-from shardbag.router.http import _INLINE_BYTES, _INLINE_VALUES, _Answer, _on_json_thread
+from shardbag.router.http_answer import INLINE_BYTES, INLINE_VALUES, HttpAnswer, on_json_thread
 from shardbag.router.http_backlog import HttpBacklogs
 from shardbag.router.http_body import read_body
 from shardbag.router.kserve import metadata
@@ -91,14 +90,14 @@ async def _infer(router: Router, backlogs: HttpBacklogs, http: Request) -> Respo
             answer = await infer(router, lambda: inference, size, context, place)
             # The first block is written here, so that its time counts in the backlog.
             write = partial(write_answer, answer, binary)
-            is_small = sum([tensor.array.size for tensor in answer.tensors]) <= _INLINE_VALUES
-            blocks, headers = write() if is_small else await _on_json_thread(write)
+            is_small = sum([tensor.array.size for tensor in answer.tensors]) <= INLINE_VALUES
+            blocks, headers = write() if is_small else await on_json_thread(write)
     except BaseException as error:
         place.give_back()
         if isinstance(error, Error):
             error.request_id = request_id
         raise
-    response = _Answer(cast(Iterator[str], blocks), request_id, place)
+    response = HttpAnswer(blocks, request_id, place)
     response.headers.update(headers)
     return response
 
@@ -116,9 +115,9 @@ async def _read(
             size, (text, data) = len(body), _split(http, body)
             parse = partial(parse_request, _selector(http), text, data, limits)
             await in_backlog.enter_async_context(backlogs.holding(http, text, reading.model))
-            if size > _INLINE_BYTES:
-                held.add(len(data) + await _on_json_thread(bytes_once_parsed, text, limits))
-            inference, binary = parse() if size <= _INLINE_BYTES else await _on_json_thread(parse)
+            if size > INLINE_BYTES:
+                held.add(len(data) + await on_json_thread(bytes_once_parsed, text, limits))
+            inference, binary = parse() if size <= INLINE_BYTES else await on_json_thread(parse)
             text.clear()
             del body, data, parse
         except BaseException as error:
