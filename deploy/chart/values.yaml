@@ -40,6 +40,8 @@ shards:
   device: cpu
   # Its resource, if not nvidia.com/gpu. For instance a MIG slice, nvidia.com/mig-3g.20gb.
   gpuResource: ""
+  # The most rows that each shard process keeps on the GPU, such as 60GiB. By default all of them.
+  gpuMemory: ""
   # Such as `nvidia`, where NVIDIA's container runtime is not the nodes' default.
   runtimeClassName: ""
   kernel: auto

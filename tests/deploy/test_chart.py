@@ -4,8 +4,10 @@ import re
 
 import pytest
 import yaml
+from typer.main import get_command
 
 from deploy.dashboards.__main__ import files
+from shardbag.cli.app import app
 from tests.deploy.support.tools import CHART, CLAIM, Failed, helm, of_kind, render
 from tests.support.documented import code_blocks
 
@@ -29,6 +31,8 @@ def test_it_passes_lint(hardware):
         ({"shards": {"extraArgs": ["--processes=2"]}}, "set processes in shards.groups"),
         ({"shards": {"gpuResource": "nvidia.com/mig-1g.10gb"}}, "needs shards.device: cuda"),
         ({"shards": {"device": "cuda", "gpuResource": "mig-1g.10gb"}}, "shards.gpuResource"),
+        ({"shards": {"gpuMemory": "60GiB"}}, "shards.gpuMemory needs shards.device: cuda"),
+        ({"shards": {"device": "cuda", "gpuMemory": "80%"}}, "shards.gpuMemory"),
         ({"shards": {"runtimeClassName": "Nvidia"}}, "shards.runtimeClassName"),
         ({"model": {"url": "s3://models/ctr"}}, "exactly one of model.url and model.volume"),
         ({"model": {"volume": None}}, "exactly one of model.url and model.volume"),
@@ -123,6 +127,15 @@ def test_a_mig_slice_takes_the_place_of_a_whole_gpu():
     assert shard["resources"]["limits"] == {"nvidia.com/mig-3g.20gb": 1}
 
 
+@pytest.mark.parametrize(("size", "count"), [("1.5 GiB", 3 * 2**29), ("60Gi", 60 * 2**30)])
+def test_the_bound_on_gpu_memory_reaches_the_shards_flag(size, count):
+    shard, _ = shard_pod(CLAIM, {"shards": {"device": "cuda", "gpuMemory": size}})
+    name, *arguments = shard["args"]
+    assert (
+        get_command(app).commands[name].make_context(name, arguments).params["gpu_memory"] == count
+    )
+
+
 def test_only_shards_get_the_runtime_class():
     documents = render(CLAIM, {"shards": {"runtimeClassName": "nvidia"}})
     workloads = of_kind(documents, "StatefulSet") | of_kind(documents, "Deployment")
@@ -185,7 +198,7 @@ def test_a_volume_gets_a_cache_only_if_asked(has_cache):
 def test_an_upgrade_that_reuses_a_releases_values_lacks_the_newer_ones():
     rule = {"enabled": True, "runbookUrl": None, "certificateHours": None}
     lacking = {"appProtocol": None, "model": {"cache": None}, "prometheusRule": rule}
-    lacking["shards"] = dict.fromkeys(["gpuResource", "runtimeClassName"])
+    lacking["shards"] = dict.fromkeys(["gpuResource", "gpuMemory", "runtimeClassName"])
     assert render(CLAIM, lacking) == render(CLAIM, {"prometheusRule": {"enabled": True}})
 
 

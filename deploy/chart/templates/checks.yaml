@@ -36,8 +36,10 @@
 {{- end }}
 {{- end }}
 
-{{- if and .Values.shards.gpuResource (ne .Values.shards.device "cuda") }}
-{{- fail "shards.gpuResource needs shards.device: cuda" }}
+{{- range list "gpuResource" "gpuMemory" }}
+{{- if and (get $.Values.shards .) (ne $.Values.shards.device "cuda") }}
+{{- fail (printf "shards.%s needs shards.device: cuda" .) }}
+{{- end }}
 {{- end }}
 
 {{- if and .Values.tls.mutual (not .Values.tls.secretName) }}

@@ -83,6 +83,9 @@ spec:
             {{- end }}
             - --poll-seconds={{ $model.pollSeconds }}
             - --device={{ $shards.device }}
+            {{- with $shards.gpuMemory }}
+            - --gpu-memory={{ nospace . }}
+            {{- end }}
             - --kernel={{ $shards.kernel }}
             {{- include "shardbag.args" $ | nindent 12 }}
             {{- range $shards.extraArgs }}
