@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from shardbag import native
+from shardbag.cluster import last_slots
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.served_model import ServedModel
 from shardbag.cluster.status_poll import failure_of
@@ -36,7 +37,9 @@ def describe_cluster(cluster: Cluster, limits: Limits, wanted: pb.GetClusterRequ
             if wanted.is_brief:
                 report.replicas[-1].status.ClearField("versions")
     for address, down in sorted(cluster.peers.problems.items()):
-        report.replicas.add(address=str(address), state="down", problem=str(down.error))
+        # It gets no status, since direct clients dial every replica that has one.
+        problem = last_slots.with_slot(address, str(down.error))
+        report.replicas.add(address=str(address), state="down", problem=problem)
     return report
 
 
