@@ -1,18 +1,23 @@
 """The debug page, in headless Chromium, in front of a real cluster."""
 
-import json
+import re
 import shutil
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import shardbag
+from shardbag.model.id_map import IdMap
 from shardbag.model.schema import Table
+from shardbag.store.write import write_model
+from tests.deploy.support.debug_page import explain, refreshes
 from tests.support.cluster import Cluster, free_port, router
 from tests.support.documented import DOCUMENTED
 from tests.support.models import Reference, counting_rows
+
+pytest_plugins = ["tests.deploy.support.browser"]
 
 MARKUP = '<img src=x onerror="document.title=1">'
 TOKEN = "open-sesame"
@@ -28,9 +33,11 @@ MODEL = Reference(
     ],
     counting_rows,
 )
+POLICIES = ["exact", "skip", "modulo", "modulo_unsigned", "zch"]
+ZCH_IDS = np.append(np.arange(999), 2**63 - 1)
+REVERSED = "it\u202eme\n"
+LONG_NAME = "sparse_arch.embedding_bag_collection.embedding_bags." + "W" * 50
 ODD_NAME = f"a&b  #$& 'é' + 1%{MARKUP}"
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +58,7 @@ def root_dir(tmp_path_factory):
     for name in ("ctr", "ctr", "damaged"):
         DOCUMENTED.write(folder / name)
     (folder / "damaged" / "1" / "manifest.json").write_text("{")
-    numbers, strings = ([7, 2**63 - 1], np.eye(2)), (["a", "<b>"], np.eye(2))
+    numbers, strings = ([2**64 - 1, 2**63 - 1], np.eye(2)), (["a", "<b>"], np.eye(2))
     tables = {"item": numbers, "sku": strings}
     shardbag.publish(folder / "strict", tables, pooling="sum")
     shardbag.publish(folder / "lenient", tables, pooling="sum", unknown="zeros")
@@ -66,31 +73,17 @@ def root(root_dir):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on PATH; `make test-deploy` installs it"
-    with sync_playwright() as playwright:
-        flags = ["--no-proxy-server", "--disable-background-networking"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a router's page, which must raise nothing, break no policy and call no one else."""
-    page, faults, requested, origins = browser.new_page(), [], [], []
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-    page.on("request", lambda request: requested.append(request.url))
-
-    def open_page(process, query=""):
-        origins.append(process.http + "/")
-        page.goto(process.http + query)
-        return page
-
-    yield open_page
-    page.close()
-    assert faults == []
-    assert [url for url in requested if not url.startswith(tuple(origins))] == []
+def wide(tmp_path_factory):
+    """A router with 26 tables of every policy on four shards, and an address that is down."""
+    tables = [Table(name, 1000, 8, (name,), "sum", ids=name) for name in POLICIES]
+    tables += [Table(LONG_NAME, 10, 2, (LONG_NAME, f"{LONG_NAME}2"), "sum")]
+    tables += [Table(REVERSED, 10, 2, (REVERSED,), "sum", True)]
+    tables += [Table(f"t{n}", 10**6, 1, (f"f{n}",), "sum", sharding="row_wise") for n in range(19)]
+    model, path = Reference(tables, counting_rows), tmp_path_factory.mktemp("wide") / LONG_NAME
+    write_model(path, model.schema, model.source, {"zch": IdMap(ZCH_IDS, np.arange(1000))})
+    nobody = [f"--shard=127.0.0.1:{free_port()}"]
+    with Cluster(path, 4) as up, router(up.shards, *nobody).wait_ready() as front:
+        yield front
 
 
 @pytest.fixture
@@ -98,15 +91,6 @@ def page(visit, cluster):
     opened = visit(cluster.router)
     expect(opened.locator("#health")).to_have_text("ready")
     return opened
-
-
-def explain(page, request=None):
-    """The words of each row of the explanation, below its headings."""
-    if request is not None:
-        page.fill("#request", json.dumps(request))
-    page.click("#run")
-    expect(page.locator("#run")).to_be_enabled()
-    return [row.split() for row in page.locator("#outputs tbody tr:has(td)").all_inner_texts()]
 
 
 def pick(page, name):
@@ -156,6 +140,50 @@ def test_64_bit_ids_keep_their_digits(page, number):
     assert row[1:3] == [str(number), str(number % 1000)]
 
 
+def test_ids_are_shown_as_typed_under_every_policy(visit, wide):
+    page, top = visit(wide), 2**64 - 1
+    expect(page.locator("#tables td:nth-child(4)")).to_contain_text(POLICIES)
+    features = {"modulo_unsigned": [[top, -1]], "modulo": [[top, -1]], "skip": [[top]]}
+    explain(page, {"features": features | {"zch": [[top]]}})
+    rows = [row.locator("td").all_inner_texts()[1:3] for row in page.locator("tr.id").all()]
+    assert [[" ".join(text.split()) for text in row] for row in rows] == [
+        [str(top), "\u2013"],
+        [f"{top} read as -1", "999"],
+        ["-1", "999"],
+        [str(top), "615"],
+        [f"-1 read as {top}", "615"],
+        [str(top), "mapped"],
+    ]
+    steps = wide.json("/v1/explain", {"features": {"modulo_unsigned": [[top, 5]]}})
+    first, second = steps["outputs"][0]["samples"][0]["ids"]
+    assert (first["id"], first["unsigned_id"], "unsigned_id" in second) == (-1, top, False)
+    spread = {"features": {"zch": [[-1], [top]]}, "inverse_indices": {"zch": [1, 0, 1]}}
+    assert [row[1] for row in explain(page, spread)[::2]] == [str(top), "-1", str(top)]
+    explain(page, {"features": {"exact": [[top]]}})
+    expect(page.locator("#error")).to_contain_text(f"-1 has the same 64 bits as {top}")
+
+
+@pytest.mark.parametrize("width", [320, 768, 1001, 1101, 1440])
+def test_nothing_is_cut_or_overflows(visit, wide, width):
+    page = visit(wide)
+    page.set_viewport_size({"width": width, "height": 800})
+    expect(page.locator("#tables tr")).to_have_count(26)
+    expect(page.locator("#health")).to_have_text("degraded")
+    assert explain(page, {"features": {LONG_NAME: [[1]], "modulo_unsigned": [[-(2**63)]]}})
+    too_wide = """nodes => nodes
+        .filter((node) => node.clientWidth && node.scrollWidth > node.clientWidth)
+        .map((node) => `${node.className}: ${node.textContent.slice(0, 60)}`)"""
+    assert page.locator("html, .card, .card div, td, .piece").evaluate_all(too_wide) == []
+
+
+def test_control_characters_are_spelled_out_and_the_example_still_runs(visit, wide):
+    page, spelled = visit(wide), r"it\u202eme\u000a"
+    expect(page.locator("#tables")).to_contain_text(spelled)
+    assert explain(page)[-1] == ["=", "sum", "20.5", "20.5"]
+    expect(page.locator("#outputs")).to_contain_text(spelled)
+    assert "\u202e" not in page.inner_text("body") + page.input_value("#request")
+
+
 def test_names_stay_text(page):
     expect(page.locator("h1")).to_have_text("<b>ctr")
     expect(page.locator("#tables")).to_contain_text(f"t{MARKUP}")
@@ -168,15 +196,45 @@ def test_names_stay_text(page):
     assert page.locator("img, b").count() == 0
 
 
-def test_it_notices_a_lost_shard_and_a_lost_router(visit, model_dir):
-    with Cluster(model_dir, 2) as doomed:
-        page = visit(doomed.router)
-        expect(page.locator("#health")).to_have_text("ready")
-        doomed.shards[1].kill()
-        expect(page.locator("#problem")).to_contain_text("shard 1")
-        expect(page.locator("#replicas .badge")).to_have_text(["serving", "down"])
-        doomed.router.kill()
-        expect(page.locator("#problem")).to_contain_text("the router did not answer")
+def test_a_refresh_keeps_the_selection_and_the_focus(visit, root):
+    page = visit(root, "/?model=ctr")
+    link = page.locator("#models a").nth(2)
+    link.focus()
+    expect(page.locator("#tables tr")).to_have_count(3)
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('#replicas td + td'))")
+    selected = page.evaluate("getSelection().toString()")
+    refreshes(page)
+    assert page.evaluate("getSelection().toString()") == selected
+    assert selected.startswith("127.0.0.1:")
+    expect(link).to_be_focused()
+
+
+def test_the_keyboard_alone_will_do(visit, root):
+    page = visit(root)
+    expect(page.locator("#models a")).to_have_count(5)
+    for key in ["Tab", "Enter"]:
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_have_text(ODD_NAME)
+    expect(page.locator("#models [aria-current]")).to_be_focused()
+    for key in [*["Tab"] * 5, "Control+Enter"]:
+        page.keyboard.press(key)
+    expect(page.locator("#answered")).to_contain_text("version 1")
+    for key in ["Tab", "Enter"]:
+        page.keyboard.press(key)
+    expect(page.locator("#run")).to_be_enabled()
+    expect(page.locator("#run")).to_be_focused()
+    page.keyboard.press("Tab")
+    first = page.locator(".vector").first
+    for count in (8, 6):
+        page.keyboard.press("Enter")
+        expect(first.locator("span")).to_have_count(count)
+        expect(first.locator("button")).to_be_focused()
+
+
+def test_a_proxy_that_has_lost_the_router_is_no_router(page):
+    page.route("**/v1/shards", lambda route: route.fulfill(status=502, body="<h1>Bad</h1>"))
+    expect(page.locator("#health")).to_have_text("unknown")
+    expect(page.locator("#problem")).to_contain_text("the router did not answer: HTTP 502")
 
 
 def test_it_asks_for_the_token(visit, tmp_path):
@@ -197,13 +255,14 @@ def test_it_asks_for_the_token(visit, tmp_path):
 
 def test_a_root_with_no_default_lists_its_models(visit, root):
     page = visit(root)
-    expect(page.locator("#health")).to_have_text("ready")
+    expect(page.locator("#health")).to_have_text("degraded")
+    expect(page.locator("#problem")).to_contain_text('model "damaged" has a problem')
     expect(page.locator("#models-hint")).to_contain_text("5 in all, 1 with a problem · choose one")
     rows = [row.locator("td").all_inner_texts() for row in page.locator("#models tr").all()]
     assert rows[:2] == [[ODD_NAME, "1", ""], ["ctr", "2", ""]]
     assert rows[2][:2] == ["damaged", "\u2013"] and "manifest.json" in rows[2][2]
     expect(page.locator("#replicas .badge")).to_have_text(["serving"] * 2)
-    for hidden in ("#problem", "#tables-card", "#explain-card"):
+    for hidden in ("#tables-card", "#explain-card"):
         expect(page.locator(hidden)).to_be_hidden()
 
 
@@ -238,7 +297,8 @@ def test_a_model_that_is_damaged_or_absent_says_so(visit, root):
     expect(page.locator("#problem")).to_contain_text("manifest.json")
     expect(page.locator("#explain-card")).to_be_hidden()
     pick(page, "ctr")
-    expect(page.locator("#health")).to_have_text("ready")
+    expect(page.locator("#health")).to_have_text("degraded")
+    expect(page.locator("#problem li")).to_have_text([re.compile('^model "damaged" has a problem')])
 
 
 def test_it_opens_on_the_default_and_sees_models_come_and_go(visit, tmp_path):
@@ -264,6 +324,8 @@ def test_keyed_tables_show_their_keys_and_their_examples_run(visit, root):
     number, _, string, _ = explain(page, {"features": {"item": [[2**63 - 1]], "sku": [["<b>"]]}})
     assert (number[1], number[-2:]) == (str(2**63 - 1), ["0", "1"])
     assert (string[1:3], string[-2:]) == (['"<b>"', "found"], ["0", "1"])
+
+    assert explain(page, {"features": {"item": [[2**64 - 1]]}})[0][1:3] == [str(2**64 - 1), "found"]
 
     pick(page, "lenient")
     keys = [row[:2] for row in explain(page) if "unknown" in row]

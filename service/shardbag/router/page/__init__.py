@@ -7,6 +7,12 @@ from importlib.resources import files
 
 from fastapi.responses import HTMLResponse
 
+# They are joined in this order, and share one scope.
+_SCRIPTS = (
+    *("dom.js", "api.js", "health.js", "versions.js"),
+    *("panels.js", "example.js", "explain.js", "main.js"),
+)
+
 
 def page_response() -> HTMLResponse:
     html, policy = _assemble()
@@ -21,10 +27,11 @@ def page_response() -> HTMLResponse:
 
 @cache
 def _assemble() -> tuple[str, str]:
-    html, style, script = (
-        files("shardbag.router").joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+    html, style, *scripts = (
+        files(__name__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "page.css", *_SCRIPTS)
     )
+    script = "\n".join(['"use strict";', *scripts])
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     policy = (
