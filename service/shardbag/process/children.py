@@ -50,7 +50,7 @@ class Parent:
         def heard() -> None:
             with suppress(ConnectionError):
                 if self._socket.recv(1):
-                    self.tell(unready=server._unready())
+                    self.tell(unready=server.why_unready())
                     return
             loop.remove_reader(self._socket)
             # As a failure, which skips the drain delay: a successor may be waiting for the ports.

@@ -49,7 +49,7 @@ class Server:
         why_unready: Callable[[], str],
         model_names: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        self._settings, self._why_unready = settings, why_unready
+        self._settings, self._why_starting = settings, why_unready
         self.is_ready = asyncio.Event()
         self.is_stopping = False
         self._is_shard = stream_path == SHARD_STREAM
@@ -62,7 +62,7 @@ class Server:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="shardbag", registry=self.registry)
         ready = Gauge(f"{metric_prefix}_ready", "1 while /readyz is 200.", registry=self.registry)
-        ready.set_function(lambda: not self._unready())
+        ready.set_function(lambda: not self.why_unready())
         self.admission = AdmissionQueue(
             name, settings.max_queued_requests, settings.max_queued_bytes
         )
@@ -77,7 +77,7 @@ class Server:
             report_from=_REPORTED_FROM_SECONDS if self._is_shard else math.inf,
         )
 
-        self.app = make_app(self.registry, self._unready)
+        self.app = make_app(self.registry, self.why_unready)
         self._listener = listen(settings.host, settings.http_port, "--http-port")
         self.http_address = Address(settings.host, self._listener.getsockname()[1])
         self.rpc = RpcServer(settings, stream_path, unary, handler, max_request_bytes)
@@ -129,10 +129,10 @@ class Server:
             self._drain_delay = max(self._drain_delay, _HANDOVER_SECONDS)
         self.stop()
 
-    def _unready(self) -> str:
+    def why_unready(self) -> str:
         if self.is_stopping:
             return "shutting down"
-        return "" if self.is_ready.is_set() else self._why_unready() or "starting"
+        return "" if self.is_ready.is_set() else self._why_starting() or "starting"
 
     async def _report_ready(self) -> None:
         await self.is_ready.wait()
