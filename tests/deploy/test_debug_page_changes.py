@@ -48,7 +48,7 @@ def test_shards_that_stop_stall_or_were_never_reached(visit, history):
             expect(states).to_have_text([*["serving"] * 3, "down"])
             assert rows_of(page, "#replicas")[-1][:2] == ["unknown", nobody]
             spare.kill()
-            expect(problem).to_contain_text(f"{spare.address} is down: last seen as shard 0 of 2")
+            expect(problem).to_contain_text(f"{spare.address} (shard 0) is down")
             expect(health).to_have_text("degraded")
             expect(page.locator(".piece.lost, #tables .badge")).to_have_count(0)
 

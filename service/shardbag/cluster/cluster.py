@@ -13,11 +13,14 @@ from shardbag.cluster.served_model import ServedModel
 from shardbag.cluster.served_version import Key, ServedVersion
 from shardbag.cluster.status_poll import PolledShard, give_up_leases, poll_shard
 from shardbag.request.request import Options
+from shardbag.transport.addresses import Address
 from shardbag.transport.channels import SHARD_STREAM
 from shardbag.transport.connection import Connection
 from shardbag.transport.peers import Peers
 from shardbag.transport.security import Security
 from shardbag.transport.streams.interface import Transport
+from shardbag.v1.embeddings_pb2 import LastSeen
+from shardbag.v1.model_pb2 import ShardStatus
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ _POLL_SECONDS = 1.0
 _REST_SECONDS = 3.0
 _WAIT_SECONDS = 2.0
 _GIVE_UP_LEASES_SECONDS = 0.25
+# Pods come and go, each with a new address.
+_MOST_LOST = 4096
 
 
 class Cluster:
@@ -41,6 +46,8 @@ class Cluster:
         self.polled: dict[Connection, PolledShard] = {}
         self.refusals: dict[Connection, str] = {}
         """Why what a connected shard holds cannot be used."""
+        self.last_seen: dict[Address, LastSeen] = {}
+        """What the shards that were lost held."""
         self.catalog = Catalog(self.polled, self._connection_problems, self._catalog_updated)
         self._leases = [self.catalog.single.leases]
         self._caller = secrets.token_hex(8)
@@ -110,10 +117,17 @@ class Cluster:
             await connection.has_ended.wait()
         finally:
             polling.cancel()
-            self.polled.pop(connection, None)
+            if (last := self.polled.pop(connection, None)) is not None:
+                self._remember_lost(connection.address, last.status)
             self.refusals.pop(connection, None)
         log.warning("lost a shard: %s", connection.ended)
         self.catalog.update()
+
+    def _remember_lost(self, address: Address, status: ShardStatus) -> None:
+        self.last_seen.pop(address, None)
+        self.last_seen[address] = LastSeen(slot=status.slot, num_shards=status.num_shards)
+        if len(self.last_seen) > _MOST_LOST:
+            del self.last_seen[next(iter(self.last_seen))]
 
     async def _poll(self, connection: Connection) -> None:
         while connection.ended is None:

@@ -3,7 +3,6 @@
 from dataclasses import asdict
 
 from shardbag import native
-from shardbag.cluster import last_slots
 from shardbag.cluster.cluster import Cluster
 from shardbag.cluster.served_model import ServedModel
 from shardbag.cluster.status_poll import failure_of
@@ -38,8 +37,8 @@ def describe_cluster(cluster: Cluster, limits: Limits, wanted: pb.GetClusterRequ
                 report.replicas[-1].status.ClearField("versions")
     for address, down in sorted(cluster.peers.problems.items()):
         # It gets no status, since direct clients dial every replica that has one.
-        problem = last_slots.with_slot(address, str(down.error))
-        report.replicas.add(address=str(address), state="down", problem=problem)
+        problem, last = str(down.error), cluster.last_seen.get(address)
+        report.replicas.add(address=str(address), state="down", problem=problem, last_seen=last)
     return report
 
 

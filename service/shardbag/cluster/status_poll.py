@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, Unavailable
-from shardbag.cluster import last_slots
 from shardbag.cluster.served_version import Key, ServedVersion
 from shardbag.messages.models import decode_model
 from shardbag.model.model import Model
@@ -62,7 +61,6 @@ async def poll_shard(
     if last is not None and (last.reply, last.request) == (reply, request):
         return last._replace(asked_at=asked_at)
     status, models = parse(ShardStatus, reply), {}
-    last_slots.remember(connection.address, status)
     if not status.HasField("root"):
         models[SINGLE] = await _read_model(connection, status, request.leases, known(SINGLE))
     leases = {each.name: each.leases for each in request.models}

@@ -31,6 +31,8 @@ class IdPolicy(NamedTuple):
     """A row update may replace some of the rows."""
     can_grow: bool = False
     """An id keeps its row when the table gains rows."""
+    is_unsigned: bool = False
+    """An id's 64 bits are read as an unsigned number."""
 
     @property
     def takes_any_id(self) -> bool:
@@ -56,7 +58,7 @@ ID_POLICIES: dict[IdPolicyName, IdPolicy] = {
     "exact": IdPolicy("exact", "caller", can_grow=True),
     "skip": IdPolicy("skip", "router", drops_ids=True, can_grow=True),
     "modulo": IdPolicy("modulo", "router"),
-    "modulo_unsigned": IdPolicy("modulo_unsigned", "router"),
+    "modulo_unsigned": IdPolicy("modulo_unsigned", "router", is_unsigned=True),
     "zch": IdPolicy("zch", "shard", has_id_map=True, can_be_cut=False, takes_updates=False),
     "keyed": IdPolicy("keyed", "shard", can_grow=True),
 }

@@ -117,7 +117,7 @@ def _bags(
         for at in range(start, stop):
             step: dict[str, Any] = dict.fromkeys(["id", "row", "shard", "weight", "vector"])
             step["id"] = int(batch.values[at])
-            if step["id"] < 0 and table.id_policy.name == "modulo_unsigned":
+            if step["id"] < 0 and table.id_policy.is_unsigned:
                 step["unsigned_id"] = step["id"] + 2**64
             if table.keyed:
                 step["is_unknown"] = bool(is_unknown[at])

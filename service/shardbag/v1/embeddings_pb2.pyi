@@ -205,18 +205,28 @@ class ModelSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("address", "server_name", "state", "problem", "status")
+    __slots__ = ("address", "server_name", "state", "problem", "status", "last_seen")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    LAST_SEEN_FIELD_NUMBER: _ClassVar[int]
     address: str
     server_name: str
     state: str
     problem: str
     status: _model_pb2.ShardStatus
-    def __init__(self, address: _Optional[str] = ..., server_name: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., status: _Optional[_Union[_model_pb2.ShardStatus, _Mapping]] = ...) -> None: ...
+    last_seen: LastSeen
+    def __init__(self, address: _Optional[str] = ..., server_name: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., status: _Optional[_Union[_model_pb2.ShardStatus, _Mapping]] = ..., last_seen: _Optional[_Union[LastSeen, _Mapping]] = ...) -> None: ...
+
+class LastSeen(_message.Message):
+    __slots__ = ("slot", "num_shards")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    num_shards: int
+    def __init__(self, slot: _Optional[int] = ..., num_shards: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_request_bytes", "max_reply_bytes", "max_batch_size", "max_keys", "max_ids")

@@ -6,7 +6,6 @@ from typing import Any
 from shardbag import native
 from shardbag.base.sizes import format_bytes
 from shardbag.cli.render.text import in_columns, printable
-from shardbag.cluster.last_slots import slot_in
 from shardbag.model.line import Run
 from shardbag.model.plan import Piece
 
@@ -117,8 +116,8 @@ def _model_row(model: _Fields, default: str) -> list[str]:
 
 
 def _slot(replica: _Fields) -> tuple[int, int] | None:
-    shard = replica["status"]
-    return (shard["slot"], shard["num_shards"]) if shard else slot_in(replica["problem"])
+    shard = replica["status"] or replica["last_seen"]
+    return (shard["slot"], shard["num_shards"]) if shard else None
 
 
 def _row(replica: _Fields) -> list[str]:

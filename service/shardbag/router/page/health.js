@@ -2,10 +2,8 @@
 
 const REASONS_SHOWN = 6;
 
-// A replica that is down has no status, so its problem says which slot it held, if it ever answered.
-function slotOf({ status, problem }) {
-  const last = /^last seen as shard (\d+) of \d+; /.exec(problem);
-  return status?.slot ?? (last ? Number(last[1]) : null);
+function slotOf({ status, last_seen: last }) {
+  return (status ?? last)?.slot ?? null;
 }
 
 function lostSlots({ num_shards: length, replicas }) {
@@ -14,9 +12,9 @@ function lostSlots({ num_shards: length, replicas }) {
 }
 
 function replicaTrouble(replica) {
-  const { address, state, problem, status } = replica;
+  const { address, state, problem } = replica;
   if (state === "serving" && !problem) return [];
-  const who = status ? `${address} (shard ${status.slot})` : address;
+  const who = slotOf(replica) === null ? address : `${address} (shard ${slotOf(replica)})`;
   return [`${who} is ${state}${problem && `${state === "serving" ? ", but" : ":"} ${problem}`}`];
 }
 
