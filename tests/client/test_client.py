@@ -99,3 +99,10 @@ def test_tensors_are_read_on_the_callers_thread(client):
             readers.clear()
             assert lookup(features).values[:, 0].tolist() == [4, 5]
             assert readers == {threading.current_thread()}
+
+
+def test_a_second_wait_for_one_call_is_refused(client):
+    call = client._start_lookup({"big": [[3]]})
+    assert call.result().values[0, 0] == 4
+    with pytest.raises(Error, match="already been waited for"):
+        call.result()

@@ -125,12 +125,16 @@ class BackgroundCall(Generic[T]):
         self._loop = background.running_loop()
         self._task: asyncio.Task[T] | None = None
         self._finished = SimpleQueue[T | BaseException]()
+        self._is_awaited = False
         self._loop.call_soon_threadsafe(self._start, function, arguments)
 
     def result(self) -> T:
         """Wait for the outcome, which is given only once. Ctrl-C cancels the call."""
         if self._loop is not background.loop:
             raise Error("this lookup was started before the process forked; start it again")
+        if self._is_awaited:
+            raise Error("this call has already been waited for; start it again")
+        self._is_awaited = True
         try:
             outcome = self._finished.get()
         except BaseException:
