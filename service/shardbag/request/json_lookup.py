@@ -62,14 +62,17 @@ def request_from(fields: dict[str, Any]) -> Request:
 
 
 def write_answer(pooled: Pooled, with_missing: bool) -> Iterator[str]:
-    """The answer in chunks, since as text it is many times as large."""
-    check_finite(pooled.values)
+    """The answer in chunks, since as text it is many times as large. Check it first."""
     head = {"keys": pooled.keys, "dims": pooled.dims, "version": pooled.version}
     if unknown := pooled.unknown:
         head["unknown"] = unknown
     if pooled.timings is not None:
         head["timings"] = pooled.timings
     return _chunks(head | ({"missing": pooled.missing} if with_missing else {}), pooled)
+
+
+def check_answer(pooled: Pooled) -> None:
+    check_finite(pooled.values)
 
 
 def check_finite(values: Floats) -> None:

@@ -13,7 +13,7 @@ from shardbag.model.id_policy import SKIPPED
 from shardbag.model.keys import RANGE_BITS, mix
 from shardbag.model.plan import Piece
 from shardbag.request.batch import JaggedBatch
-from shardbag.request.json_lookup import check_finite
+from shardbag.request.json_lookup import check_answer
 from shardbag.request.pooled import Floats, Pooled
 from shardbag.request.request import Options, Request
 from shardbag.router.router import Router
@@ -32,7 +32,6 @@ async def explain(router: Router, request: Request, context: CallContext) -> dic
         raise InvalidRequest(f"explain takes {MAX_BAGS_AND_IDS} bags and ids at most, not {count}")
     request.options = request.options._replace(copies=b"")  # It shows what the shards do.
     pooled = await _look_up(router, request, context)
-    check_finite(pooled.values)
     if not request.parts:
         return {"version": pooled.version, "outputs": []}
     options = request.options._replace(
@@ -83,7 +82,9 @@ def _ids_shown(request: Request) -> Counter[str]:
 async def _look_up(router: Router, request: Request, context: CallContext) -> Pooled:
     reservation = Reservation()
     try:
-        return await router.lookup(lambda: request, 8 * request.num_ids, context, reservation)
+        return await router.lookup(
+            lambda: request, 8 * request.num_ids, context, reservation, check_answer
+        )
     finally:
         reservation.give_back()
 

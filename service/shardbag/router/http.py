@@ -21,7 +21,7 @@ from shardbag.planner.report import describe_plan
 from shardbag.process.http import Json
 from shardbag.request.features import make_options
 from shardbag.request.id_kinds import naming_strings
-from shardbag.request.json_lookup import read_fields, request_from, write_answer
+from shardbag.request.json_lookup import check_answer, read_fields, request_from, write_answer
 from shardbag.request.json_sizes import parsed_bytes
 from shardbag.request.request import Options
 from shardbag.request.request import Request as Lookup
@@ -53,7 +53,9 @@ def add_routes(router: Router) -> None:
         try:
             with _named(http) as request_id:
                 async with read(http, request_id) as (request, size, context):
-                    pooled = await router.lookup(lambda: request, size, context, reservation)
+                    pooled = await router.lookup(
+                        lambda: request, size, context, reservation, check_answer
+                    )
                     if pooled.timings is not None:
                         reading = context.started - arrived
                         pooled.timings = with_first_stage(pooled.timings, "read", reading)

@@ -100,9 +100,17 @@ class Router:
         return describe_cluster(self.cluster, self.limits, wanted)
 
     async def lookup(
-        self, decode: Callable[[], Request], size: int, context: CallContext, place: Reservation
+        self,
+        decode: Callable[[], Request],
+        size: int,
+        context: CallContext,
+        place: Reservation,
+        check: Callable[[Pooled], object] | None = None,
     ) -> Pooled:
-        """Run one request of `size` bytes, whichever front it came through."""
+        """Run one request of `size` bytes, whichever front it came through.
+
+        `decode` and `check` may refuse the request and its answer, and that is then counted.
+        """
         started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
         count, catalog = len(context.request_ids), self._catalog
         context.stage = "decode"
@@ -143,6 +151,8 @@ class Router:
                 pooled = self._dense_before_any_model(request)
             if request.inverse is not None:
                 expand(pooled, request.inverse, request.batch_size)
+            if check is not None:
+                check(pooled)
         except BaseException as error:
             # A client sends such a batch again in parts, and its lookups are counted then.
             if count == 1 or not may_concern_only_some(error):

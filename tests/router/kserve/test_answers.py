@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import grpc
 import numpy as np
@@ -136,6 +137,20 @@ def test_each_inference_is_counted_once(cluster, infer):
         with pytest.raises(Refused, match="400"):
             infer("ctr", inputs, outputs)
     assert (counts() - before).tolist() == [1, 3]
+
+
+def test_an_answer_that_json_cannot_hold_is_counted_as_refused(cluster):
+    def counts():
+        count = partial(cluster.router.metric, "shardbag_requests_total", model="ctr")
+        return np.array([count(outcome="ok"), count(outcome="invalid_request")])
+
+    before, features, weights = counts(), {"tags": [[3]]}, {"tags": [[3e38]]}
+    with pytest.raises(Refused, match="overflows"):
+        kserve.infer(cluster.router, "json", "ctr", jagged(features, weights))
+    body = json.dumps({"model": "ctr", "features": features, "weights": weights}).encode()
+    for path in "/v1/lookup", "/v1/explain":
+        assert cluster.router.request(path, body)[0] == 400
+    assert (counts() - before).tolist() == [0, 3]
 
 
 def test_the_manuals_example_and_rows_in_json(cluster):

@@ -9,7 +9,7 @@ import typer
 from shardbag.base.errors import Error
 from shardbag.cli.options.client import ClientOptions, RouterAddress
 from shardbag.client.sync_client import Client
-from shardbag.request.json_lookup import read_fields, write_answer
+from shardbag.request.json_lookup import check_answer, read_fields, write_answer
 
 
 def lookup_command(
@@ -40,4 +40,5 @@ def lookup_command(
         raise Error(f"--model is {connection.model!r}, but {file} names {fields['model']!r:.80}")
     with Client(address, timeout, direct=direct, **connection.client_options()) as client:
         pooled = client.lookup(**fields, request_id=request_id)
+    check_answer(pooled)
     sys.stdout.writelines(write_answer(pooled, fields.get("allow_partial", False)))

@@ -23,7 +23,7 @@ from shardbag.router.kserve.inference import (
     infer,
     options_of,
 )
-from shardbag.router.kserve.json_answer import JSON_LENGTH_HEADER, write_answer
+from shardbag.router.kserve.json_answer import JSON_LENGTH_HEADER, check_answer, write_answer
 from shardbag.router.kserve.json_request import BinaryOutputs, bytes_once_parsed, parse_request
 from shardbag.router.router import Router
 from shardbag.transport.admission import HeldBytes, Reservation
@@ -87,7 +87,8 @@ async def _infer(router: Router, backlogs: HttpBacklogs, http: Request) -> Respo
         async with _read(router, backlogs, http, reading) as (inference, binary, size):
             request_id = first_usable_id(given_id, inference.id, request_id)
             context = context_for(None, (request_id,), reading.headers)
-            answer = await infer(router, lambda: inference, size, context, place)
+            check = partial(check_answer, binary=binary)
+            answer = await infer(router, lambda: inference, size, context, place, check)
             # The first block is written here, so that its time counts in the backlog.
             write = partial(write_answer, answer, binary)
             is_small = sum([tensor.array.size for tensor in answer.tensors]) <= INLINE_VALUES

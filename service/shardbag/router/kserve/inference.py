@@ -11,6 +11,7 @@ from shardbag.base.names import first_repeated
 from shardbag.base.numbers import as_count
 from shardbag.request.features import make_options
 from shardbag.request.id_kinds import naming_strings
+from shardbag.request.pooled import Pooled
 from shardbag.request.request import Limits, Options, Request
 from shardbag.router.kserve.inputs import request_of
 from shardbag.router.kserve.outputs import OutputTensor, choose_outputs, tensors_of
@@ -95,12 +96,15 @@ async def infer(
     size: int,
     context: CallContext,
     place: Reservation,
+    check: Callable[[InferenceAnswer], None] = lambda answer: None,
 ) -> InferenceAnswer:
-    """`decode` is called inside the router, which counts its errors."""
-    decoded: list[Inference] = []
+    """`decode` and `check` are called inside the router, which counts their errors."""
+    inference: Inference | None = None
+    answer: InferenceAnswer | None = None
 
     def request() -> Request:
-        decoded.append(inference := decode())
+        nonlocal inference
+        inference = decode()
         context.model = router.cluster.catalog.label_for(inference.request.options.model)
         if inference.seconds is not None and inference.seconds < context.seconds:
             context.seconds = inference.seconds
@@ -108,15 +112,20 @@ async def infer(
         _fit_to_model(router, inference)
         return inference.request
 
+    def finish(pooled: Pooled) -> None:
+        nonlocal answer
+        assert inference is not None
+        name = inference.request.options.model or context.model
+        tensors = tensors_of(pooled, inference.outputs)
+        check(answer := InferenceAnswer(name, str(pooled.version), inference.id, tensors))
+
     try:
-        pooled = await router.lookup(request, size, context, place)
+        await router.lookup(request, size, context, place, finish)
     except InvalidRequest:
-        with naming_strings(decoded[0].request.id_kinds if decoded else None):
+        with naming_strings(inference.request.id_kinds if inference else None):
             raise
-    inference = decoded[0]
-    name = inference.request.options.model or context.model
-    tensors = tensors_of(pooled, inference.outputs)
-    return InferenceAnswer(name, str(pooled.version), inference.id, tensors)
+    assert answer is not None
+    return answer
 
 
 def _fit_to_model(router: Router, inference: Inference) -> None:

@@ -17,16 +17,18 @@ _BLOCK_BYTES = 2**20
 _TEXT_VALUES, _BINARY_VALUES = 2**13, 2**18
 
 
+def check_answer(answer: InferenceAnswer, binary: BinaryOutputs) -> None:
+    for tensor in answer.tensors:
+        if not binary.includes(tensor.name):
+            check_finite(tensor.array)
+
+
 def write_answer(
     answer: InferenceAnswer, binary: BinaryOutputs
 ) -> tuple[Iterator[bytes], dict[str, str]]:
     """The body, whose first block is already written, and its headers."""
-    arrays, headers = [], {}
-    for tensor in answer.tensors:
-        if binary.includes(tensor.name):
-            arrays.append(tensor.array)
-        else:
-            check_finite(tensor.array)
+    arrays = [tensor.array for tensor in answer.tensors if binary.includes(tensor.name)]
+    headers = {}
     text = _joined(_json(answer, binary))
     pieces = chain([first := next(text)], text)
     if arrays:
