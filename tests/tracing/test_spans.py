@@ -119,6 +119,14 @@ def test_a_malformed_traceparent_starts_a_new_trace(fleet, collector, send):
     assert fleet.router.log().count("bad state") + fleet.router.log().count("tracestate") <= 2
 
 
+def test_the_lookups_of_an_explanation_are_timed_apart(fleet, collector):
+    trace, caller, headers = new_caller()
+    assert fleet.router.request("/v1/explain", {"features": FEATURES}, headers)[0] == 200
+    assert collector.outline(trace, caller, 10) == [("router", FAN_OUT)] * 2
+    first, second = sorted(collector.find(parent=caller), key=lambda span: span.end)
+    assert second.start > (first.start + first.end) / 2
+
+
 def test_only_sampled_lookups_have_spans(fleet, collector):
     before = len(collector.spans)
     for path in ("/readyz", "/metrics", "/v1/model"):

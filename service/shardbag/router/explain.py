@@ -19,6 +19,7 @@ from shardbag.request.request import Options, Request
 from shardbag.router.router import Router
 from shardbag.routing.selection import SelectedOutput
 from shardbag.transport.admission import Reservation
+from shardbag.transport.responder import context_for
 
 MAX_BAGS_AND_IDS = 2048
 MAX_VALUES = 2**20
@@ -80,13 +81,13 @@ def _ids_shown(request: Request) -> Counter[str]:
 
 
 async def _look_up(router: Router, request: Request, context: CallContext) -> Pooled:
-    reservation = Reservation()
+    """Each lookup is timed and traced apart, within the explanation's deadline."""
+    own, place = context_for(context.seconds, context.request_ids, context.headers), Reservation()
+    own.deadline = context.deadline
     try:
-        return await router.lookup(
-            lambda: request, 8 * request.num_ids, context, reservation, check_answer
-        )
+        return await router.lookup(lambda: request, 8 * request.num_ids, own, place, check_answer)
     finally:
-        reservation.give_back()
+        place.give_back()
 
 
 async def _which_are_unknown(

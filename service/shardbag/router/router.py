@@ -114,7 +114,6 @@ class Router:
         started, admission, recorder = time.monotonic(), self.server.admission, self.server.recorder
         count, catalog = len(context.request_ids), self._catalog
         context.stage = "decode"
-        context.stage_seconds.clear()  # An explanation makes several lookups with one context.
         recorder.started(context)
         try:
             context.model = "" if catalog.is_root else catalog.label_for(None)
