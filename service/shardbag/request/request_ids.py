@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import re
 import secrets
 from typing import Any
 
 from shardbag.base.errors import InvalidRequest
 
+_USABLE = re.compile(r"[!-~]{1,128}")
 _counter = itertools.count(1)
 _prefix = ""
 
@@ -19,6 +21,11 @@ def as_request_id(given: Any) -> str:
     if not (isinstance(given, str) and given.isprintable() and len(given) <= 128):
         raise InvalidRequest("request_id must be printable text of at most 128 characters")
     return given
+
+
+def first_usable_id(*given: str) -> str:
+    """The first that is fit for logs and headers, or else a new one."""
+    return next(filter(_USABLE.fullmatch, given), None) or new_request_id()
 
 
 def _choose_prefix() -> None:

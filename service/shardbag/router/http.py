@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -23,25 +23,24 @@ from shardbag.request.features import make_options
 from shardbag.request.id_kinds import naming_strings
 from shardbag.request.json_lookup import check_answer, read_fields, request_from, write_answer
 from shardbag.request.json_sizes import parsed_bytes
-from shardbag.request.request import Options
+from shardbag.request.request import Limits, Options
 from shardbag.request.request import Request as Lookup
-from shardbag.request.request_ids import new_request_id
+from shardbag.request.request_ids import first_usable_id
 from shardbag.router.explain import explain
-from shardbag.router.http_answer import INLINE_BYTES, INLINE_VALUES, HttpAnswer, on_json_thread
-from shardbag.router.http_backlog import HttpBacklogs
-from shardbag.router.http_body import read_body
+from shardbag.router.http_answer import INLINE_VALUES, HttpAnswer, on_json_thread
+from shardbag.router.http_reader import LookupReader, UnparsedBody
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
-from shardbag.transport.admission import HeldBytes, Reservation
+from shardbag.transport.admission import Reservation
 from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
 from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
 _FIRST_CHUNKS = 32
 
 
-def add_routes(router: Router) -> None:
+def add_routes(router: Router, reader: LookupReader) -> None:
     app = router.server.app
-    read = partial(_read_lookup, router, HttpBacklogs(router.cluster.catalog))
+    read = partial(_read_lookup, reader, router.limits)
 
     @app.get("/")
     async def page() -> Response:
@@ -106,8 +105,7 @@ def _options_of(http: Request) -> Options:
 @contextmanager
 def _named(http: Request) -> Iterator[str]:
     """The request's id, the caller's or a new one, which its error then carries."""
-    given = http.headers.get("x-request-id", "")
-    request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else new_request_id()
+    request_id = first_usable_id(http.headers.get("x-request-id", ""))
     try:
         yield request_id
     except Error as error:
@@ -117,31 +115,18 @@ def _named(http: Request) -> Iterator[str]:
 
 @asynccontextmanager
 async def _read_lookup(
-    router: Router, backlogs: HttpBacklogs, http: Request, request_id: str
+    reader: LookupReader, limits: Limits, http: Request, request_id: str
 ) -> AsyncIterator[tuple[Lookup, int, CallContext]]:
     """The lookup, its size in bytes, and its context, whose deadline counts from now."""
-    reading = context_for(None, (request_id,), http.headers.items())
-    reading.stage = "read"
-    held = HeldBytes(router.server.admission)
-    async with AsyncExitStack() as in_backlog:
-        try:
-            body = await read_body(router, http, held)
-            for name in http.query_params.keys() & {"model", "version", "base"}:
-                raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
-            reading.model, size = backlogs.model_of(body), len(body)
-            await in_backlog.enter_async_context(backlogs.holding(http, body, reading.model))
-            if size > INLINE_BYTES:
-                held.add(await on_json_thread(parsed_bytes, body, router.limits))
-            is_small = size <= INLINE_BYTES
-            request, seconds = _parse(body) if is_small else await on_json_thread(_parse, body)
-            body.clear()
-        except BaseException as error:
-            router.server.recorder.failed(reading, error)
-            raise
-        finally:
-            held.give_back()
+
+    def open_body(body: bytearray) -> UnparsedBody[tuple[Lookup, float]]:
+        for name in http.query_params.keys() & {"model", "version", "base"}:
+            raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
+        return UnparsedBody(body, partial(parsed_bytes, body, limits), partial(_parse, body))
+
+    async with reader.read(http, request_id, open_body) as ((request, seconds), size):
         with naming_strings(request.id_kinds):
-            yield request, size, context_for(seconds, (request_id,), reading.headers)
+            yield request, size, context_for(seconds, (request_id,), http.headers.items())
 
 
 def _parse(body: bytearray) -> tuple[Lookup, float]:

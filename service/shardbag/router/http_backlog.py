@@ -25,9 +25,8 @@ _EMPTY_TURNS = 16
 class HttpBacklogs:
     """Few HTTP callers state a deadline, so it is also learned from those that hang up."""
 
-    def __init__(self, catalog: Catalog, timeout_unit: float = 1.0) -> None:
-        """`timeout_unit` is the seconds that a body's `"timeout": 1` stands for."""
-        self._catalog, self._timeout_unit = catalog, timeout_unit
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._patience: dict[str, tuple[float, float]] = {}
@@ -38,10 +37,12 @@ class HttpBacklogs:
         return self._catalog.label_for(named[1].decode(errors="replace") if named else None)
 
     @asynccontextmanager
-    async def holding(self, http: Request, body: bytearray, model: str) -> AsyncIterator[None]:
+    async def holding(
+        self, http: Request, body: bytearray, model: str, timeout_unit: float
+    ) -> AsyncIterator[None]:
         started, stated = time.monotonic(), _TIMEOUT.search(body)
         backlog = self._backlogs[model]
-        seconds = float(stated[1]) * self._timeout_unit if stated else 0
+        seconds = float(stated[1]) * timeout_unit if stated else 0
         backlog.enter(seconds or self._patience_for(model))
 
         async def watch() -> None:

@@ -46,12 +46,14 @@ def make_router(
     settings: Settings, limits: Limits, transport: Transport, local_bytes: int | None
 ) -> "Router":
     from shardbag.router.http import add_routes
+    from shardbag.router.http_reader import LookupReader
     from shardbag.router.kserve.grpc_front import add_kserve_methods
     from shardbag.router.kserve.http_front import add_kserve_routes
     from shardbag.router.router import Router
 
     router = Router(settings, limits, transport, local_bytes)
-    add_routes(router)
-    add_kserve_routes(router)
+    reader = LookupReader(router)
+    add_routes(router, reader)
+    add_kserve_routes(router, reader)
     add_kserve_methods(router)
     return router

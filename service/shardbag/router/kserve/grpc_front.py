@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from shardbag.base.errors import InvalidRequest, NotFound, Unavailable
 from shardbag.fanout.threads import off_the_loop
 from shardbag.request.request import Limits, Options
-from shardbag.request.request_ids import new_request_id
+from shardbag.request.request_ids import first_usable_id, new_request_id
 from shardbag.router.http_answer import INLINE_BYTES, on_json_thread
 from shardbag.router.kserve import metadata
 from shardbag.router.kserve.inference import (
@@ -21,7 +21,6 @@ from shardbag.router.kserve.inference import (
     InferenceAnswer,
     check_output_count,
     check_parameters,
-    first_usable_id,
     infer,
     inference_of,
     options_of,

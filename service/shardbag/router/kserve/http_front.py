@@ -1,38 +1,27 @@
 """KServe v2 on the HTTP port."""
 
 import re
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from fastapi import Request, Response
 
-from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest, Unavailable
 from shardbag.process.http import Json
-from shardbag.request.request import Options
-from shardbag.request.request_ids import new_request_id
-from shardbag.router.http_answer import INLINE_BYTES, INLINE_VALUES, HttpAnswer, on_json_thread
-from shardbag.router.http_backlog import HttpBacklogs
-from shardbag.router.http_body import read_body
+from shardbag.request.request import Limits, Options
+from shardbag.request.request_ids import first_usable_id
+from shardbag.router.http_answer import INLINE_VALUES, HttpAnswer, on_json_thread
+from shardbag.router.http_reader import LookupReader, UnparsedBody
 from shardbag.router.kserve import metadata
-from shardbag.router.kserve.inference import (
-    TIMEOUT_UNIT_SECONDS,
-    Inference,
-    first_usable_id,
-    infer,
-    options_of,
-)
+from shardbag.router.kserve.inference import TIMEOUT_UNIT_SECONDS, Inference, infer, options_of
 from shardbag.router.kserve.json_answer import JSON_LENGTH_HEADER, check_answer, write_answer
 from shardbag.router.kserve.json_request import BinaryOutputs, bytes_once_parsed, parse_request
 from shardbag.router.router import Router
-from shardbag.transport.admission import HeldBytes, Reservation
+from shardbag.transport.admission import Reservation
 from shardbag.transport.responder import context_for
 
 
-def add_kserve_routes(router: Router) -> None:
+def add_kserve_routes(router: Router, reader: LookupReader) -> None:
     app = router.server.app
-    backlogs = HttpBacklogs(router.cluster.catalog, TIMEOUT_UNIT_SECONDS)
 
     @app.get("/v2")
     async def server_metadata() -> Response:
@@ -59,7 +48,7 @@ def add_kserve_routes(router: Router) -> None:
         return Json({"name": name, "ready": True})
 
     async def model_infer(http: Request) -> Response:
-        return await _infer(router, backlogs, http)
+        return await _infer(router, reader, http)
 
     for model in "/v2/models/{model}", "/v2/models/{model}/versions/{version}":
         app.get(model)(model_metadata)
@@ -78,15 +67,14 @@ def _options(http: Request) -> Options:
     return options_of(*_selector(http))
 
 
-async def _infer(router: Router, backlogs: HttpBacklogs, http: Request) -> Response:
+async def _infer(router: Router, reader: LookupReader, http: Request) -> Response:
     given_id, place = http.headers.get("x-request-id", ""), Reservation()
-    request_id = first_usable_id(given_id, new_request_id())
-    reading = context_for(None, (request_id,), http.headers.items())
-    reading.stage = "read"
+    request_id, model = first_usable_id(given_id), http.path_params["model"]
+    open_body = partial(_open_body, http, router.limits)
     try:
-        async with _read(router, backlogs, http, reading) as (inference, binary, size):
+        async with reader.read(http, request_id, open_body, model) as ((inference, binary), size):
             request_id = first_usable_id(given_id, inference.id, request_id)
-            context = context_for(None, (request_id,), reading.headers)
+            context = context_for(None, (request_id,), http.headers.items())
             check = partial(check_answer, binary=binary)
             answer = await infer(router, lambda: inference, size, context, place, check)
             # The first block is written here, so that its time counts in the backlog.
@@ -103,30 +91,16 @@ async def _infer(router: Router, backlogs: HttpBacklogs, http: Request) -> Respo
     return response
 
 
-@asynccontextmanager
-async def _read(
-    router: Router, backlogs: HttpBacklogs, http: Request, reading: CallContext
-) -> AsyncIterator[tuple[Inference, BinaryOutputs, int]]:
-    """The request, which stays in the backlog meanwhile, and its size in bytes."""
-    reading.model = router.cluster.catalog.label_for(http.path_params["model"])
-    held, limits = HeldBytes(router.server.admission), router.limits
-    async with AsyncExitStack() as in_backlog:
-        try:
-            body = await read_body(router, http, held)
-            size, (text, data) = len(body), _split(http, body)
-            parse = partial(parse_request, _selector(http), text, data, limits)
-            await in_backlog.enter_async_context(backlogs.holding(http, text, reading.model))
-            if size > INLINE_BYTES:
-                held.add(len(data) + await on_json_thread(bytes_once_parsed, text, limits))
-            inference, binary = parse() if size <= INLINE_BYTES else await on_json_thread(parse)
-            text.clear()
-            del body, data, parse
-        except BaseException as error:
-            router.server.recorder.failed(reading, error)
-            raise
-        finally:
-            held.give_back()
-        yield inference, binary, size
+def _open_body(
+    http: Request, limits: Limits, body: bytearray
+) -> UnparsedBody[tuple[Inference, BinaryOutputs]]:
+    text, data = _split(http, body)
+    return UnparsedBody(
+        text,
+        lambda: len(data) + bytes_once_parsed(text, limits),
+        partial(parse_request, _selector(http), text, data, limits),
+        TIMEOUT_UNIT_SECONDS,
+    )
 
 
 def _split(http: Request, body: bytearray) -> tuple[bytearray, memoryview]:

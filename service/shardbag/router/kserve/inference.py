@@ -85,11 +85,6 @@ def inference_of(
     return Inference(request_of(inputs, options, limits), request_id, outputs, seconds)
 
 
-def first_usable_id(*given: str) -> str:
-    """It goes into logs and headers."""
-    return next(name for name in given if re.fullmatch(r"[!-~]{1,128}", name))
-
-
 async def infer(
     router: Router,
     decode: Callable[[], Inference],
