@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import math
-import signal
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardbag.process.ports import allow_open_files, listen
 from shardbag.process.recorder import RequestRecorder
 from shardbag.process.rpc import RpcServer
 from shardbag.process.settings import Settings
+from shardbag.process.signals import on_stop_signals
 from shardbag.tracing.environment import open_tracer
 from shardbag.transport.addresses import Address
 from shardbag.transport.admission import AdmissionQueue
@@ -100,9 +100,7 @@ class Server:
         task.add_done_callback(self._task_ended)
 
     async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+        on_stop_signals(self._signalled)
         await self.rpc.start()
         http = HttpServer(self.app, self._listener, self._settings, self.rpc.certificates)
         if self.rpc.certificates is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Mapping, Sequence
 
 from fastapi import FastAPI, Response
@@ -13,6 +12,7 @@ from shardbag.process.children import Child
 from shardbag.process.http import HttpServer, Json
 from shardbag.process.ports import listen
 from shardbag.process.settings import Settings
+from shardbag.process.signals import on_stop_signals
 from shardbag.transport.addresses import Address
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,7 @@ class Supervisor:
         settings, tls = self._settings, self._settings.security.tls
         certificates = None if tls is None else Certificates(tls, settings.security.mutual_tls)
         listener = listen(settings.host, settings.http_port, "--http-port")
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        on_stop_signals(self._stop.set)
         http = HttpServer(self._app(), listener, settings, certificates)
         renewal = certificates and asyncio.create_task(certificates.watch())
         log.info("listening: probes on %s", Address(settings.host, listener.getsockname()[1]))
