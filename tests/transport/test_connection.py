@@ -176,7 +176,7 @@ def test_a_malformed_message_ends_the_connection(transport, monkeypatch):
     async def main():
         async with serving() as server, connected(transport, server.port) as connection:
             (responder,) = server._responders
-            monkeypatch.setattr(responder._outbox, "next_frame", lambda _: (b"\xff", []))
+            monkeypatch.setattr(responder._outbox, "next_frames", lambda _: ([b"\xff"], []))
             with pytest.raises(ConnectionLost, match="malformed frame"):
                 await Call(connection).reply
 

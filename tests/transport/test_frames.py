@@ -114,7 +114,7 @@ def test_a_small_reply_passes_a_large_one_and_each_frees_its_place_at_its_end():
 
     received, last, frames = [b""] * 3, {}, []
     while outbox:
-        data, reservations = outbox.next_frame(ReplyFrame())
+        (data,), reservations = outbox.next_frames(ReplyFrame())
         frame = ReplyFrame.FromString(data)
         for reply in frame.replies:
             received[reply.id] += frame.payload[reply.offset : reply.offset + reply.size]
@@ -131,7 +131,7 @@ def test_a_reply_of_two_frames_goes_whole_and_alone():
     outbox, sizes = Outbox(), [1, 2 * FRAME_BYTES, 2]
     for call_id, size in enumerate(sizes):
         outbox.put(call_id, ReplyBody(b"", [memoryview(bytes(size))]), Reservation())
-    frames = [ReplyFrame.FromString(outbox.next_frame(ReplyFrame())[0]) for _ in sizes]
+    frames = [ReplyFrame.FromString(*outbox.next_frames(ReplyFrame())[0]) for _ in sizes]
     assert [[reply.size for reply in frame.replies] for frame in frames] == [[n] for n in sizes]
     assert not outbox
 
@@ -205,7 +205,7 @@ def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, count, 
     outbox.put(7, body, "reservation")
     data, in_place = b"", 0
     while outbox:
-        message, reservations = outbox.next_frame(ReplyFrame())
+        (message,), reservations = outbox.next_frames(ReplyFrame())
         in_place += any(message == bytes(each) for each in body.messages)
         frame, payload = decode_reply_frame(memoryview(message))
         (reply,) = frame.replies
@@ -218,3 +218,11 @@ def test_blocks_that_were_written_into_frames_arrive_in_order(mebibytes, count, 
     assert data == b"".join(bytes([number]) * size for number, size in enumerate(sizes))
     if count and not is_slow_link:
         assert in_place == len(body.messages) == count
+
+
+def test_news_for_the_caller_does_not_hold_up_a_reply_that_is_framed_already():
+    body, outbox = reply_in_frames(7, b"", [2**20], native.ByteBuffer), Outbox()
+    outbox.put(7, body, "reservation")
+    (news, reply), reservations = outbox.next_frames(ReplyFrame(changed=True))
+    assert ReplyFrame.FromString(news).changed
+    assert (reply, reservations, len(outbox)) == (bytes(body.messages[0]), ["reservation"], 0)

@@ -102,7 +102,7 @@ def test_a_reply_that_was_written_in_place_is_cut_for_a_slow_link_too():
     body.data[0][:] = LARGE[: 2**20]
     outbox.put(7, body, None)
     while outbox:
-        frame = ReplyFrame.FromString(outbox.next_frame(ReplyFrame())[0])
+        frame = ReplyFrame.FromString(*outbox.next_frames(ReplyFrame())[0])
         (reply,) = frame.replies
         assert reply.size <= 2**17
         data += frame.payload[reply.offset : reply.offset + reply.size]

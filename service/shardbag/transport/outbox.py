@@ -152,19 +152,25 @@ class Outbox:
                 waiting.messages = ()  # It is copied into smaller frames.
             self._in_parts.append(waiting)
 
-    def next_frame(self, frame: ReplyFrame) -> tuple[bytes, list[Reservation]]:
-        """Fill and encode `frame`. Also returns the reservations of the replies that end in it."""
+    def next_frames(self, frame: ReplyFrame) -> tuple[list[bytes], list[Reservation]]:
+        """Fill and encode `frame`. A frame that was written in place may follow it, or replace it.
+
+        Also returns the reservations of the replies that end in them.
+        """
         self._parts_turn = bool(self._in_parts) and not (self._parts_turn and self._whole)
         queue = self._in_parts if self._parts_turn else self._whole
         payload: list[bytes | memoryview] = [PAYLOAD_PADDING]
-        used, reservations = 0, []
+        used, reservations, in_place = 0, [], []
         while queue:
             waiting = queue[0]
             if waiting.messages:
-                if frame.ByteSize():
-                    break
-                message, *waiting.messages = waiting.messages
-                return bytes(message), [] if waiting.messages else [queue.popleft().reservation]
+                in_place.append(bytes(waiting.messages[0]))
+                waiting.messages = waiting.messages[1:]
+                if not waiting.messages:
+                    reservations.append(queue.popleft().reservation)
+                if not frame.ByteSize():
+                    return in_place, reservations
+                break
             size = min(waiting.left, self._frame_bytes) if self._parts_turn else waiting.left
             if used and used + size > self._frame_bytes:
                 break
@@ -181,7 +187,7 @@ class Outbox:
             reply.response = waiting.response
             reservations.append(queue.popleft().reservation)
         rest = frame.SerializeToString()
-        return with_field(ReplyFrame.PAYLOAD_FIELD_NUMBER, payload, rest), reservations
+        return [with_field(ReplyFrame.PAYLOAD_FIELD_NUMBER, payload, rest), *in_place], reservations
 
     def discard(self) -> None:
         for queue in (self._whole, self._in_parts):

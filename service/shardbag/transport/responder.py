@@ -201,19 +201,19 @@ class Responder:
         while not (self._caller_is_done and self._is_idle()):
             await self._has_output.wait()
             frame, self._frame = self._frame, ReplyFrame()
-            data, reservations = self._outbox.next_frame(frame)
+            messages, reservations = self._outbox.next_frames(frame)
             if not self._outbox:
                 self._has_output.clear()
                 self._has_room.set()
             self._is_writing = True
             try:
-                await self._context.write(data)
+                while messages:
+                    await self._context.write(messages.pop(0))
+                    self._frames_written += 1
             finally:
                 for reservation in reservations:
                     reservation.give_back()
-            del data
             self._is_writing = False
-            self._frames_written += 1
 
     def _is_idle(self) -> bool:
         return not (self._running or self._outbox or self._is_writing)
