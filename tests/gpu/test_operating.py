@@ -75,7 +75,7 @@ def test_replies_of_every_size_then_a_bad_row_and_then_a_kernel_that_hangs(tmp_p
             assert any(stream.read().draining for _ in range(10))
             assert server.request("/readyz")[0] == 503
             assert server.popen.wait(20) == 1
-        assert "the GPU has not finished a batch" in server.log()
+        assert "the GPU has not finished its work" in server.log()
 
 
 def test_swaps_and_updates_with_room_for_part_of_one_version(tmp_path):

@@ -73,7 +73,7 @@ def look_up(model, shards, request, turn):
     for slot, group in groupby(split(route, prepared), lambda work: work.kernel_call.shard):
         work, shard = list(group), shards[slot]
         message = PoolRequest.FromString(encode_pool_request(model, slot, work))
-        is_for_gpu = shard.pooler.allocate is not None
+        is_for_gpu = shard.pooler.uses_gpu
         checked = [check_bags(decode_bags(b), shard.locator, is_for_gpu) for b in message.bags]
         data = pool_as_a_shard(shard, checked)
         blocks += decode_blocks(work, memoryview(b"".join(data)))

@@ -103,6 +103,10 @@ class Pooler(ABC):
     allocate: Allocate | None = None
     """If it may use a GPU: gives the memory that jobs and their blocks are best put in."""
 
+    @property
+    def uses_gpu(self) -> bool:
+        return self.allocate is not None
+
     @abstractmethod
     def pool(self, jobs: Sequence[Job], into: Places = ()) -> list[NDArray[Any]]:
         """Each job's block, as `Bags` describes it, in a contiguous array that the caller may keep.

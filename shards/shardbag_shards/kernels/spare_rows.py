@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardbag_shards.kernels.interface import StoredPiece
 
 DEFAULT_GPU_SHARE = 0.1
-_LEAST_GPU_BYTES = 64 * 2**20
+LEAST_GPU_BYTES = 64 * 2**20
 # On a CPU, spare rows are only address space until they are written to.
 _CPU_SHARE, _LEAST_CPU_BYTES = 2.0, 2**30
 # More than this many copies of a small piece would never be in use at once.
@@ -21,6 +21,7 @@ class SpareRows:
     """On a GPU: the bytes of spare rows, as a share of the pieces' bytes."""
     extra_rows: Sequence[int] = ()
     """For each piece, what is known to be needed, such as by the updates that exist already."""
+    least_gpu_bytes: int = LEAST_GPU_BYTES
 
     def counts_for(self, pieces: Sequence[StoredPiece], on_gpu: bool) -> list[int]:
         """The number of spare rows for each piece.
@@ -30,7 +31,7 @@ class SpareRows:
         """
         held = sum(piece.nbytes for piece in pieces)
         if on_gpu:
-            total = self.gpu_share and max(self.gpu_share * held, _LEAST_GPU_BYTES)
+            total = self.gpu_share and max(self.gpu_share * held, self.least_gpu_bytes)
         else:
             total = max(_CPU_SHARE * held, _LEAST_CPU_BYTES)
         counts = []

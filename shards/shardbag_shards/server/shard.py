@@ -173,7 +173,7 @@ class Shard:
         call.context.model = model.name
         if not 0 < count <= MAX_PIECES_PER_CALL:
             raise InvalidRequest(f"a request has 1 to {MAX_PIECES_PER_CALL} sets of bags")
-        is_for_gpu = loaded.pooler.allocate is not None
+        is_for_gpu = loaded.pooler.uses_gpu
         work = [check_bags(bags, loaded.locator, is_for_gpu) for bags in decode(is_for_gpu)]
         size = len(call.request) + sum([item.result_bytes for item in work])
         check_limit(size, admission.max_bytes, f"bytes on shard {self._slot}", "--max-queued-bytes")

@@ -39,7 +39,7 @@ class Workers:
         """Whether to `pool_now`, on the event loop. That must never wait for a GPU."""
         # Lookups batched into one call would have held the loop this long if sent separately.
         limit, pooler = INLINE_BYTES * (2 if lookups > 1 else 1), loaded.pooler
-        is_quick = pooler.allocate is None and pooler.kernel == "fbgemm"
+        is_quick = not pooler.uses_gpu and pooler.kernel == "fbgemm"
         return is_quick and sum([item.work_bytes for item in work]) <= limit
 
     def pool_now(
@@ -50,6 +50,7 @@ class Workers:
         reply: memoryview | None = None,
     ) -> list[memoryview]:
         """The blocks of the reply, in order. Given the `reply`'s memory, it puts them there."""
+        assert not loaded.pooler.uses_gpu  # Its rows would not have been checked yet.
         jobs = [item.job for item in work]
         if reply is None:
             return self._run(loaded, jobs, deadline)

@@ -8,10 +8,11 @@ from numpy.testing import assert_array_equal
 
 from shardbag.base.errors import InvalidModel, Overloaded
 from shardbag_shards.kernels.choose import open_gpu_pooler
-from shardbag_shards.kernels.gpu.device import open_gpu
+from shardbag_shards.kernels.gpu.device import Gpu, open_gpu
 from shardbag_shards.kernels.gpu.pooler import GpuPooler
 from shardbag_shards.kernels.gpu.upload import upload
-from shardbag_shards.kernels.interface import DeviceFault, StoredPiece
+from shardbag_shards.kernels.gpu.watchdog import WATCHDOG
+from shardbag_shards.kernels.interface import DeviceFault, Job, StoredPiece
 from shardbag_shards.kernels.triton import TritonKernel
 from tests.shards.kernels.backends import require_gpu
 from tests.shards.kernels.rows import counting, job, store
@@ -78,3 +79,28 @@ def test_rows_that_do_not_fit_stop_the_load(stored, device, monkeypatch):
     piece = StoredPiece("large", 0, 2**30, 1024, "fp32")
     with pytest.raises(InvalidModel, match=r"need 4.0 TiB on .* GiB free of .* more shards"):
         open_gpu_pooler(stored.buffer, [piece], "triton", device)
+
+
+def test_a_gpu_that_cannot_be_set_up_ends_the_process(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr("shardbag_shards.kernels.gpu.device.PinnedMemory", refuse)
+    with pytest.raises(DeviceFault, match="cannot start on cpu"):
+        Gpu(torch.device("cpu"))
+
+
+def test_every_wait_for_the_gpu_is_watched(stored, monkeypatch):
+    watched, copy = [], torch.Tensor.copy_
+
+    def noting(*arguments, **options):
+        watched.append([ticks for _, ticks in WATCHDOG._running.values()])
+        return copy(*arguments, **options)
+
+    pooler = open_gpu_pooler(stored.buffer, stored.pieces[:1], "triton", torch.device("cpu"))
+    monkeypatch.setattr(torch.Tensor, "copy_", noting)
+    upload(stored.buffer, stored.pieces[:1], torch.device("cpu"))
+    # A long bag gets more time. Asking for stored rows spares the interpreter.
+    bags, offsets, _ = job([0], [1] * 200_000, [0] * 200_000)
+    pooler.pool([Job(bags._replace(stored=True), offsets)])
+    assert watched == [[20], [22]]

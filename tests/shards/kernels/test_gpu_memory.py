@@ -11,9 +11,10 @@ from numpy.testing import assert_array_equal
 
 from shardbag.base.errors import Error, InvalidModel
 from shardbag_shards.kernels import choose
+from shardbag_shards.kernels.gpu import budget
 from shardbag_shards.kernels.gpu.budget import GpuBudget
 from shardbag_shards.kernels.gpu.pooler import GpuPooler
-from shardbag_shards.kernels.interface import Use
+from shardbag_shards.kernels.interface import DoesNotFit, Use
 from shardbag_shards.kernels.spare_rows import SpareRows
 from shardbag_shards.versions.overlay import Overlay
 from tests.shards.kernels.backends import needs_fbgemm
@@ -156,3 +157,28 @@ def test_a_failed_upload_fails_a_load_but_not_a_version_that_serves(open_with, m
     serving.set_use(Use.SERVING)
     wait_until(lambda: "some rows stay on the host: no room" in caplog.text, "it is logged")
     assert column(serving, 0, [7]) == [8]
+
+
+def test_an_upload_that_lacked_memory_is_tried_again(open_with, monkeypatch):
+    failures, upload = [DoesNotFit("full")] * 2, choose.upload
+
+    def full_at_first(*arguments):
+        if failures:
+            raise failures.pop()
+        return upload(*arguments)
+
+    pooler = open_with(2560)
+    pooler.set_use(Use.IDLE)
+    settle(pooler=(pooler, set()))
+    monkeypatch.setattr(budget, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(choose, "upload", full_at_first)
+    pooler.set_use(Use.SERVING)
+    settle(pooler=(pooler, {0, 1, 2}))
+    assert not failures
+
+
+def test_rows_that_are_yet_to_come_count_and_spare_rows_stay_in_proportion(open_with):
+    pooler = open_with(2560, SpareRows(extra_rows=[0, 10**6, 0]))
+    assert pooler.on_gpu == {0, 2}
+    spare = [len(piece.spare) * piece.row_bytes for piece in pooler._copy.pooler.pieces]
+    assert 0 < sum(spare) <= 1600 + 800

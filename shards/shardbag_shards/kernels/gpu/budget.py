@@ -5,17 +5,22 @@ import logging
 import threading
 import time
 import weakref
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from shardbag.base.errors import Error
 from shardbag.base.sizes import format_bytes
-from shardbag.planner.gpu import PieceLoad, choose_for_gpu
+from shardbag.planner.gpu import choose_for_gpu
 from shardbag_shards.kernels.gpu.tiered import TieredPooler
 from shardbag_shards.kernels.gpu.watchdog import WATCHDOG
-from shardbag_shards.kernels.interface import DeviceFault, Pooler, Use
+from shardbag_shards.kernels.interface import DeviceFault, DoesNotFit, Pooler, Use
 
 log = logging.getLogger(__name__)
 
 _Pieces = frozenset[int]
+# Another process on the GPU may be about to free memory.
+_RETRY_SECONDS = 10.0
 
 
 class GpuBudget:
@@ -30,13 +35,17 @@ class GpuBudget:
         self._granted = weakref.WeakKeyDictionary[TieredPooler, _Pieces]()
         self._uploaded = weakref.WeakKeyDictionary[Pooler, int]()
         """Their bytes. One that has been replaced stays until its last call ends."""
-        self._lock, self._changed = threading.Lock(), threading.Event()
+        self._retry_at = weakref.WeakKeyDictionary[TieredPooler, float]()
+        self._lock = threading.Lock()
+        # Not an Event: a finalizer that set one while its own thread held its lock would hang.
+        self._changes = SimpleQueue[None]()
+        self._note_change = partial(self._changes.put, None)
         threading.Thread(target=self._follow_changes, name="gpu-memory", daemon=True).start()
 
     def add(self, pooler: TieredPooler) -> None:
         """Returns once it has its first share. If the GPU cannot take that, the load fails."""
-        pooler.on_change = self._changed.set
-        weakref.finalize(pooler, self._changed.set)
+        pooler.on_change = self._note_change
+        weakref.finalize(pooler, self._note_change)
         with self._lock:
             self._granted[pooler] = frozenset()
             try:
@@ -45,11 +54,14 @@ class GpuBudget:
                 del self._granted[pooler]
                 raise
             finally:
-                self._changed.set()
+                self._note_change()
 
     def _follow_changes(self) -> None:
-        while self._changed.wait():
-            self._changed.clear()
+        while True:
+            with suppress(Empty):
+                self._changes.get(timeout=_RETRY_SECONDS if self._retry_at else None)
+                while True:
+                    self._changes.get_nowait()
             try:
                 with self._lock:
                     self._take_one_step()
@@ -62,10 +74,18 @@ class GpuBudget:
 
     def _take_one_step(self) -> None:
         """An upload takes long enough for the shares to change again."""
-        shares = self._take_back_shares()
-        if waiting := [each for each, share in shares.items() if share != self._granted[each]]:
-            self._changed.set()
-            self._upload(waiting[0], shares[waiting[0]])
+        for pooler, share in self._take_back_shares().items():
+            if share == self._granted[pooler]:
+                self._retry_at.pop(pooler, None)
+            elif self._retry_at.get(pooler, 0) <= time.monotonic():
+                self._note_change()
+                try:
+                    self._upload(pooler, share)
+                except DoesNotFit:
+                    self._granted[pooler] = frozenset()
+                    self._retry_at[pooler] = time.monotonic() + _RETRY_SECONDS
+                    raise
+                return
 
     def _take_back_shares(self) -> dict[TieredPooler, _Pieces]:
         """What each should have, the most pressing first. Any that has other pieces loses them."""
@@ -74,11 +94,7 @@ class GpuBudget:
         left = self._limit
         for use in Use:
             poolers = [pooler for pooler in uses if uses[pooler] is use]
-            loads = {
-                (pooler, at): PieceLoad(piece.nbytes, piece.lookups)
-                for pooler in poolers
-                for at, piece in enumerate(pooler.pieces)
-            }
+            loads = {(each, at): load for each in poolers for at, load in enumerate(each.loads)}
             chosen = [] if use is Use.IDLE else choose_for_gpu(loads, left)
             left -= sum(loads[key].nbytes for key in chosen)
             for pooler in poolers:
@@ -90,7 +106,7 @@ class GpuBudget:
 
     def _upload(self, pooler: TieredPooler, share: _Pieces) -> None:
         self._granted[pooler] = share  # After a failure too, or it would be tried for ever.
-        pieces = pooler.pieces
+        pieces = pooler.loads
         size = sum(pieces[at].nbytes for at in share)
         if share:
             self._wait_for_room(size)

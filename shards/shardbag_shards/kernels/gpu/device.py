@@ -11,7 +11,7 @@ import torch
 
 from shardbag.base.errors import Error, Overloaded
 from shardbag_shards.kernels.gpu.pinned import PinnedMemory
-from shardbag_shards.kernels.gpu.watchdog import WATCHDOG
+from shardbag_shards.kernels.gpu.watchdog import PATIENCE_TICKS, WATCHDOG
 from shardbag_shards.kernels.interface import DeviceFault
 
 _SAMPLE_SECONDS = 1.0
@@ -26,16 +26,21 @@ class Gpu:
         """Used and total bytes, as last sampled."""
         self._idle: deque[tuple[torch.cuda.Stream, torch.cuda.Event]] = deque()
         self._releases_due = 0
-        with gpu_errors(device):
-            self.pinned = PinnedMemory(_pin if device.type == "cuda" else lambda *_: None)
+        try:
+            with gpu_errors(device):
+                self.pinned = PinnedMemory(_pin if device.type == "cuda" else lambda *_: None)
+            if device.type == "cuda":
+                self._sample()
+        except (Error, MemoryError) as error:
+            # The process must end: CUDA would go on taking the freed buffers for pinned ones.
+            raise DeviceFault(f"cannot start on {device}: {error}") from None
         if device.type == "cuda":
-            self._sample()
             threading.Thread(target=self._keep_sampling, name="gpu", daemon=True).start()
 
     @contextmanager
-    def own_stream(self) -> Iterator[None]:
+    def own_stream(self, ticks: int = PATIENCE_TICKS) -> Iterator[None]:
         """The work queued inside overlaps with other threads', and is done when this ends."""
-        with gpu_errors(self.device):
+        with WATCHDOG.watching(ticks), gpu_errors(self.device):
             if self.device.type != "cuda":
                 yield
                 return

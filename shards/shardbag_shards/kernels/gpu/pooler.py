@@ -15,7 +15,7 @@ from torch import Tensor
 from shardbag.base.errors import Overloaded
 from shardbag_shards.kernels.gpu.device import Gpu
 from shardbag_shards.kernels.gpu.row_map import RowMap
-from shardbag_shards.kernels.gpu.watchdog import WATCHDOG
+from shardbag_shards.kernels.gpu.watchdog import PATIENCE_TICKS
 from shardbag_shards.kernels.interface import Job, Places, Pooler, RowMoves
 from shardbag_shards.kernels.jobs import StoredRows, bags_with_ids
 from shardbag_shards.kernels.kernel import PREPARED_LIMIT, Kernel, PoolBags
@@ -24,7 +24,9 @@ from shardbag_shards.kernels.row_access import as_windows, read_rows, write_rows
 log = logging.getLogger(__name__)
 
 # The self-check may have to wait for Triton's compiler.
-_PATIENCE_TICKS, _FIRST_PATIENCE_TICKS = 20, 600
+_FIRST_PATIENCE_TICKS = 600
+# One bag may hold millions of ids, and its rows are read one after another.
+_IDS_PER_TICK = 100_000
 _DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.uint8: np.uint8}
 
 
@@ -49,8 +51,8 @@ class GpuPooler(Pooler):
         weakref.finalize(self, gpu.release_soon)
 
     def pool(self, jobs: Sequence[Job], into: Places = ()) -> list[NDArray[Any]]:
-        patience = _PATIENCE_TICKS if self.is_warm else _FIRST_PATIENCE_TICKS
-        with WATCHDOG.watching(patience), self._gpu.own_stream():
+        ticks = PATIENCE_TICKS + sum([len(job.bags.ids) for job in jobs]) // _IDS_PER_TICK
+        with self._gpu.own_stream(ticks if self.is_warm else _FIRST_PATIENCE_TICKS):
             # These lists outlive the GPU's work, even after a failure. So a call that is pushed
             # out of the cache keeps its tensors, and no buffer is lent again while it is filled.
             calls = [self._prepare(job.bags.pieces) for job in jobs]

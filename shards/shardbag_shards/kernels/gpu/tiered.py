@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardbag.base.errors import InvalidModel, Overloaded
+from shardbag.planner.gpu import PieceLoad
 from shardbag_shards.kernels.gpu.device import Gpu
 from shardbag_shards.kernels.interface import Job, Places, Pooler, StoredPiece, Use
 from shardbag_shards.kernels.jobs import bags_with_ids, part_of
-from shardbag_shards.kernels.spare_rows import SpareRows
+from shardbag_shards.kernels.spare_rows import LEAST_GPU_BYTES, SpareRows
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,13 @@ class TieredPooler(Pooler):
         self.use = Use.NEEDED
         self.on_change: Callable[[], None] = lambda: None
         self._host, self._gpu, self._stored = host, gpu, stored
-        self._spare_rows, self._upload = spare_rows, upload
+        self._share, self._upload = spare_rows.gpu_share, upload
+        self._extra_rows = spare_rows.extra_rows or [0] * len(stored)
+        self.loads = [
+            PieceLoad((piece.rows + extra) * piece.row_bytes, piece.lookups)
+            for piece, extra in zip(stored, self._extra_rows, strict=True)
+        ]
+        """A keyed piece counts with the keys that are still expected, as it does in a plan."""
         self._copy: _GpuCopy | None = None
         self._spare_used = [0] * len(stored)
         self._writing = threading.Lock()
@@ -61,10 +68,12 @@ class TieredPooler(Pooler):
 
     def move_to_gpu(self, chosen: Set[int]) -> Pooler:
         """Lookups and updates go on meanwhile. Returns what holds the GPU memory."""
-        order, extra = sorted(chosen), self._spare_rows.extra_rows or [0] * len(self.pieces)
-        needed = [max(extra[at], self._spare_used[at]) for at in order]
+        order = sorted(chosen)
+        needed = [max(self._extra_rows[at], self._spare_used[at]) for at in order]
         pieces = [self._stored[at] for at in order]
-        counts = SpareRows(self._spare_rows.gpu_share, needed).counts_for(pieces, on_gpu=True)
+        # With the usual least room for each, many small models would be far over the bound.
+        least = min(LEAST_GPU_BYTES, sum(piece.nbytes for piece in pieces))
+        counts = SpareRows(self._share, needed, least).counts_for(pieces, on_gpu=True)
         firsts = [max(self.pieces[at].spare.start, self.pieces[at].rows) for at in order]
         pooler = self._upload(list(map(StoredPiece.with_spare, pieces, firsts, counts)))
         with self._writing:

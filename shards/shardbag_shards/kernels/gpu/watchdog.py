@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from shardbag_shards.kernels.interface import DeviceFault
 
-TICK_SECONDS = 1.0
+TICK_SECONDS, PATIENCE_TICKS = 1.0, 20
 
 
 class Watchdog:
@@ -36,7 +36,7 @@ class Watchdog:
             for started, ticks in list(self._running.values()):
                 if self._tick - started > ticks:
                     seconds = ticks * TICK_SECONDS
-                    return DeviceFault(f"the GPU has not finished a batch after {seconds:g} s")
+                    return DeviceFault(f"the GPU has not finished its work after {seconds:g} s")
         return self.fault
 
 
