@@ -18,9 +18,8 @@ MAX_BODY_BYTES = 2**20
 
 
 def make_app(directory: str, router: str) -> WSGIApplication:
-    torch.set_num_threads(
-        1
-    )  # The workers share the cores, and torch's threads do not survive a fork.
+    # The workers share the cores, and torch's threads do not survive a fork.
+    torch.set_num_threads(1)
     dense_half = torch.export.load(Path(directory, "dense.pt2")).module()
     description = json.loads(Path(directory, "dense.json").read_text("utf-8"))
     client = shardbag.Client(router)  # Each worker connects by itself.
