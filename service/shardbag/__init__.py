@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardbag.store.arrays.update import publish_update
     from shardbag.transport.security import Tls
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncClient",
