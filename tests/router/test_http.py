@@ -203,6 +203,7 @@ def test_explain_never_shows_a_lost_shards_zeros_as_rows(tmp_path):
     with Cluster(DOCUMENTED.write(tmp_path / "ctr"), 2) as broken:
         broken.shards[1].kill()
         assert broken.router.json("/v1/lookup", request)["missing"] == ["history"]
+        assert broken.router.metric("shardbag_partial_answers_total", model="ctr") == 1
         status, text = broken.router.request("/v1/explain", request)
     assert (status, "shard 1" in text) == (503, True), text
 

@@ -260,6 +260,18 @@ def test_each_attempt_has_a_span_and_shows_in_the_timings(fleet, collector, coun
     assert seen & {(fleet.shards[1].port, reason, "ok") for reason in ("hedge", "stalled")}
 
 
+def test_the_call_that_missed_the_deadline_is_marked(fleet, collector):
+    trace, _, headers = new_caller()
+    with frozen(fleet.shards[1]):
+        body = {"features": FEATURES, "timeout": 0.3}
+        assert fleet.router.request("/v1/lookup", body, headers)[0] == 504
+    collector.wait_for(2, trace=trace, name="shardbag.call")
+    calls = [span.attributes for span in collector.find(trace=trace, name="shardbag.call")]
+    outcomes = {each["shardbag.shard"]: each["shardbag.outcome"] for each in calls}
+    assert outcomes[1] == "deadline_exceeded"
+    wait_until(lambda: set(states(fleet.router).values()) == {"serving"}, "it answers again")
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 @pytest.mark.parametrize("state", ["dead", "hanging"])

@@ -146,6 +146,8 @@ def test_a_lookup_that_times_out_names_the_shard_that_it_still_waits_for(cluster
         assert cluster.router.request("/v1/lookup", body, {"X-Request-Id": "late"})[0] == 504
     line = line_about(cluster, "late")
     assert (line["slowest_stage"], line["slowest_shard"]) == ("shards", 1)
+    assert "read" in line["stages"]  # The line, like the histogram, counts from the first byte.
+    assert sum(line["stages"].values()) == pytest.approx(line["seconds"], abs=2e-5)
     assert (line["slowest_call"]["is_answered"], line["slowest_call"]["stages"]) == (False, {})
 
 

@@ -59,12 +59,6 @@ def in_order(stages: Mapping[str, float]) -> dict[str, float]:
     return {name: round(stages[name], 6) for name in names}
 
 
-def with_first_stage(timings: Timings, stage: str, seconds: float) -> Timings:
-    """Add what came before the call had a context."""
-    stages = in_order({stage: seconds, **timings["stages"]})
-    return timings | {"seconds": round(timings["seconds"] + seconds, 6), "stages": stages}
-
-
 def slowest_shard_call(timings: Timings) -> Timings | None:
     """The longest call to the shard that took longest. A sliced lookup calls each many times."""
     by_shard: dict[int, float] = defaultdict(float)

@@ -186,7 +186,11 @@ class HedgedCall:
         if not self._trip.ended:
             self._trip.ended = time.monotonic()
         while self._spans:
-            self._spans.popitem()[1].end(asyncio.CancelledError())
+            trip, deadline = self._trip, self._call.context.deadline
+            # A timer may fire a millisecond early.
+            is_late = not trip.answered_attempt_at and trip.ended > deadline - 0.002
+            late = DeadlineExceeded("no answer came before the deadline")
+            self._spans.popitem()[1].end(late if is_late else asyncio.CancelledError())
         if self._hedge_timer is not None:
             self._hedge_timer.cancel()
             self._hedge_timer = None

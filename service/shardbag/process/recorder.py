@@ -146,7 +146,9 @@ class RequestRecorder(Collector):
 def _where_the_time_went(context: CallContext) -> dict[str, Any]:
     timings = timings_of(context)
     stages = timings["stages"]
-    fields = {"slowest_stage": max(stages, key=stages.get, default="other"), "stages": stages}
+    slowest = max(stages, key=stages.get, default="other")
+    # Its `seconds` replace those of a moment ago, so that the stages add up to them.
+    fields = {"seconds": timings["seconds"], "slowest_stage": slowest, "stages": stages}
     if (call := slowest_shard_call(timings)) is not None:
         del call["calls"]
         fields |= {"slowest_shard": call.pop("shard"), "slowest_call": call}

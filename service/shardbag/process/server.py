@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import math
+import select
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
@@ -79,6 +80,8 @@ class Server:
 
         self.app = make_app(self.registry, self.why_unready)
         self._listener = listen(settings.host, settings.http_port, "--http-port")
+        self._http_poll = select.poll()
+        self._http_poll.register(self._listener, select.POLLIN)
         self.http_address = Address(settings.host, self._listener.getsockname()[1])
         self.rpc = RpcServer(settings, stream_path, unary, handler, max_request_bytes)
         self.address = Address(settings.host, self.rpc.port)
@@ -86,6 +89,10 @@ class Server:
         if (certificates := self.rpc.certificates) is not None:
             name, text = _EXPIRY_METRIC, "When the certificate that is being served expires."
             Gauge(name, text, registry=self.registry).set_function(lambda: certificates.expires_at)
+
+    def has_unaccepted_http(self) -> bool:
+        """Whether HTTP connections are waiting in the kernel."""
+        return bool(self._http_poll.poll(0))
 
     def stop(self, failure: BaseException | None = None) -> None:
         """Drain and end. With a failure, `run` then raises it."""

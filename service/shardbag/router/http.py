@@ -1,7 +1,6 @@
 """The router's HTTP endpoints. They are for people: JSON costs far more than gRPC."""
 
 import re
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -13,7 +12,6 @@ from fastapi import Request, Response
 from shardbag.base.context import CallContext
 from shardbag.base.errors import Error, InvalidRequest
 from shardbag.base.numbers import as_timeout
-from shardbag.base.timings import with_first_stage
 from shardbag.cluster.report import summarize_models
 from shardbag.messages.models import as_json, encode_model
 from shardbag.model.model import Model
@@ -28,11 +26,11 @@ from shardbag.request.request import Request as Lookup
 from shardbag.request.request_ids import first_usable_id
 from shardbag.router.explain import explain
 from shardbag.router.http_answer import INLINE_VALUES, HttpAnswer, on_json_thread
-from shardbag.router.http_reader import LookupReader, UnparsedBody
+from shardbag.router.http_reader import LookupReader, UnparsedBody, start_timeout
 from shardbag.router.page import page_response
 from shardbag.router.router import Router
 from shardbag.transport.admission import Reservation
-from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS, context_for
+from shardbag.transport.responder import DEFAULT_TIMEOUT_SECONDS
 from shardbag.v1.embeddings_pb2 import GetClusterRequest
 
 _FIRST_CHUNKS = 32
@@ -48,16 +46,13 @@ def add_routes(router: Router, reader: LookupReader) -> None:
 
     @app.post("/v1/lookup")
     async def lookup(http: Request) -> Response:
-        reservation, arrived = Reservation(), time.monotonic()
+        reservation = Reservation()
         try:
             with _named(http) as request_id:
                 async with read(http, request_id) as (request, size, context):
                     pooled = await router.lookup(
                         lambda: request, size, context, reservation, check_answer
                     )
-                    if pooled.timings is not None:
-                        reading = context.started - arrived
-                        pooled.timings = with_first_stage(pooled.timings, "read", reading)
                     chunks = write_answer(pooled, request.options.allow_partial)
                     # The first chunks are written here, so that their time counts in the backlog.
                     write = partial("".join, islice(chunks, _FIRST_CHUNKS))
@@ -117,16 +112,17 @@ def _named(http: Request) -> Iterator[str]:
 async def _read_lookup(
     reader: LookupReader, limits: Limits, http: Request, request_id: str
 ) -> AsyncIterator[tuple[Lookup, int, CallContext]]:
-    """The lookup, its size in bytes, and its context, whose deadline counts from now."""
+    """The lookup, its size in bytes, and its context."""
 
     def open_body(body: bytearray) -> UnparsedBody[tuple[Lookup, float]]:
         for name in http.query_params.keys() & {"model", "version", "base"}:
             raise InvalidRequest(f"give {name} in the JSON body, not in the URL")
         return UnparsedBody(body, partial(parsed_bytes, body, limits), partial(_parse, body))
 
-    async with reader.read(http, request_id, open_body) as ((request, seconds), size):
+    async with reader.read(http, request_id, open_body) as ((request, seconds), size, context):
+        start_timeout(context, seconds)
         with naming_strings(request.id_kinds):
-            yield request, size, context_for(seconds, (request_id,), http.headers.items())
+            yield request, size, context
 
 
 def _parse(body: bytearray) -> tuple[Lookup, float]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from fastapi import Request
@@ -19,14 +19,14 @@ _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,255})"')
 _TIMEOUT = re.compile(rb'"timeout"\s*:\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)[\s,}]')
 _REMEMBER_SECONDS = 30.0
 _LEAST_PATIENCE = 0.1
-_EMPTY_TURNS = 16
+_MOST_EMPTY_TURNS = 16
 
 
 class HttpBacklogs:
     """Few HTTP callers state a deadline, so it is also learned from those that hang up."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, has_unaccepted: Callable[[], bool]) -> None:
+        self._catalog, self._has_unaccepted = catalog, has_unaccepted
         self._backlogs: dict[str, Backlog] = defaultdict(Backlog)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._patience: dict[str, tuple[float, float]] = {}
@@ -55,10 +55,13 @@ class HttpBacklogs:
         watching = asyncio.create_task(watch())
         try:
             # uvloop accepts one connection a turn. If each turn parsed a body too, the queue would
-            # form in the kernel, where it cannot be seen.
+            # form in the kernel, where it cannot be seen. Once none waits there, more turns would
+            # only let callers that are refused, and retry at once, starve the others.
             async with self._turns[model]:
-                for _ in range(_EMPTY_TURNS):
+                for _ in range(_MOST_EMPTY_TURNS):
                     await asyncio.sleep(0)
+                    if not self._has_unaccepted():
+                        break
             if watching.done():
                 raise DeadlineExceeded("the caller hung up while the request was waiting")
             yield

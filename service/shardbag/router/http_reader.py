@@ -1,11 +1,14 @@
 """Takes an HTTP lookup from its first byte to a parsed request, for both HTTP fronts."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 from fastapi import Request
 
+from shardbag.base.context import CallContext
+from shardbag.base.numbers import MAX_TIMEOUT_SECONDS
 from shardbag.router.http_answer import INLINE_BYTES, on_json_thread
 from shardbag.router.http_backlog import HttpBacklogs
 from shardbag.router.http_body import read_body
@@ -31,7 +34,8 @@ class LookupReader:
     """A router has one, since its fronts wait for the same event loop."""
 
     def __init__(self, router: Router) -> None:
-        self._router, self._backlogs = router, HttpBacklogs(router.cluster.catalog)
+        self._router = router
+        self._backlogs = HttpBacklogs(router.cluster.catalog, router.server.has_unaccepted_http)
 
     @asynccontextmanager
     async def read(
@@ -40,8 +44,8 @@ class LookupReader:
         request_id: str,
         open_body: Callable[[bytearray], UnparsedBody[T]],
         model: str | None = None,
-    ) -> AsyncIterator[tuple[T, int]]:
-        """The request, which stays in the backlog meanwhile, and its size in bytes.
+    ) -> AsyncIterator[tuple[T, int, CallContext]]:
+        """The request, which stays in the backlog meanwhile, its size in bytes, and its context.
 
         `model` is from the URL. Without one, the body may name it.
         """
@@ -58,7 +62,9 @@ class LookupReader:
                 if model is None:
                     context.model = backlogs.model_of(text)
                 waiting = backlogs.holding(http, text, context.model, timeout_unit)
+                context.enter("queue")
                 await in_backlog.enter_async_context(waiting)
+                context.enter("decode")
                 if size <= INLINE_BYTES:
                     parsed = parse()
                 else:
@@ -72,4 +78,11 @@ class LookupReader:
                 raise
             finally:
                 held.give_back()
-            yield parsed, size
+            start_timeout(context, context.seconds)
+            yield parsed, size, context
+
+
+def start_timeout(context: CallContext, seconds: float) -> None:
+    """The wait in the backlog counts against it. Uploading and parsing the body do not."""
+    context.seconds = min(seconds, MAX_TIMEOUT_SECONDS)
+    context.deadline = time.monotonic() + context.seconds - context.stage_seconds["queue"]

@@ -33,6 +33,7 @@ _GAUGES = {
     "shardbag_table_bytes": ["Each table's bytes on each shard.", "table", "shard"],
 }
 _COUNTERS = {
+    "shardbag_partial_answers": ["Lookups that were answered with zeros for a lost shard."],
     "shardbag_feature_skipped_ids": [
         "Ids that were dropped for lying outside a table with `ids: skip`.",
         "feature",
@@ -104,6 +105,9 @@ class RouterMetrics(Observer, Collector):
             for part in filter(attrgetter("batch_size"), request.parts):
                 counts.add(part.keys, part.lengths)
 
+    def count_partial(self, model: str) -> None:
+        self._features[model].partial_answers += 1
+
     def count_padded(self, model: str, padded: Padded) -> None:
         is_given = padded.is_given
         for part in padded.request.parts:
@@ -133,6 +137,7 @@ class RouterMetrics(Observer, Collector):
             return
         model, counts = current.model, self._features[current.model.name]
         yield "shardbag_model_version", model.version
+        yield "shardbag_partial_answers", counts.partial_answers
         for slot, connections in enumerate(current.slots):
             yield "shardbag_replicas", sum(not each.is_stalled for each in connections), str(slot)
         held: Tally[tuple[str, str]] = Tally()
@@ -179,6 +184,7 @@ class _FeatureCounts:
     """One model's counts by feature. Small requests are counted many at a time."""
 
     def __init__(self) -> None:
+        self.partial_answers = 0
         self.skipped: Tally[tuple[str, str]] = Tally()
         self.unknown: Tally[tuple[str, str]] = Tally()
         self._uncounted: dict[tuple[str, ...], list[Integers]] = {}

@@ -159,6 +159,8 @@ class Router:
             else:
                 recorder.end_span(context, error)
             raise
+        if pooled.missing and count == 1:  # A client sends a joined batch again, in parts.
+            self._metrics.count_partial(context.model)
         if request.wants_timings:
             pooled.timings = timings_of(context)
         recorder.succeeded(context, count)

@@ -18,6 +18,8 @@ _MIN_DIM_TO_DEDUPLICATE = 16
 _MIN_IDS_TO_DEDUPLICATE = 64
 _MAX_DISTINCT_SHARE = 0.8
 
+_HOW_TO_SEND_HASHES = "; send hashes in a JaggedBatch or a KeyedJaggedTensor, or to KServe as INT64"
+
 
 class SequenceLayout(NamedTuple):
     """What `merge` needs to give a sequence's rows back in the caller's order and bags."""
@@ -110,7 +112,7 @@ def _check_id_kinds(route: Route, kinds: IdKinds) -> None:
             raise InvalidRequest(
                 f"feature {output.feature!r} has {given}, but table {output.table.name!r} takes "
                 + wanted
-                + ("; send hashes in a JaggedBatch or a KeyedJaggedTensor" * takes_strings)
+                + (_HOW_TO_SEND_HASHES if takes_strings else "")
             )
 
 

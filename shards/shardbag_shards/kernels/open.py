@@ -1,5 +1,6 @@
 """The way in to the kernels. Importing this file does not import torch."""
 
+import logging
 from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from shardbag.base.errors import Error
 from shardbag_shards.kernels.interface import DeviceChoice, KernelChoice, Pooler, StoredPiece
 from shardbag_shards.kernels.spare_rows import SpareRows
+
+log = logging.getLogger(__name__)
 
 _FBGEMM_BUILDS = ("fbgemm-gpu-cpu", "fbgemm-gpu")
 
@@ -39,6 +42,8 @@ def open_pooler(
             raise _missing("FBGEMM for the rows that --gpu-memory leaves on the host", "cuda")
         spare_rows = spare_rows or SpareRows()
         return choose.open_tiered_pooler(buffer, pieces, kernel, chosen, spare_rows, gpu_memory)
+    if gpu_memory is not None:
+        log.warning("this shard pools on the CPU, so it ignores --gpu-memory")
     # Triton alone passed the first check if a GPU was still possible.
     check_installed("cpu", kernel)
     return choose.open_host_pooler(buffer, tuple(pieces), kernel, spare_rows)

@@ -89,6 +89,14 @@ def test_strings_are_keys_and_so_are_their_hashes(infer):
         assert lists(infer("words", [tensor("word", datatype, keys, [1, 2])])) == {"word": [[3, 3]]}
 
 
+def test_unsigned_ids_keep_all_their_bits_beside_signed_ones(infer):
+    hashes = shardbag.hash_strings(WORDS)
+    assert hashes.min() < 0
+    unsigned = tensor("word", "UINT64", hashes.view(np.uint64).tolist(), [1, len(WORDS)])
+    signed = tensor("strict", "INT64", hashes.tolist(), [1, len(WORDS)])
+    assert lists(infer("words", [unsigned, signed])) == {"word": [[15, 15]], "strict": [[15, 15]]}
+
+
 def test_versions_and_lines(cluster, root, infer, wire):
     def has_reached(version):
         found = call(cluster.router, "ModelReady", {"name": wire, "version": str(version)}).ready

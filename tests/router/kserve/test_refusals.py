@@ -33,7 +33,7 @@ def refused(cause, status=400):
         ([USER, LENGTHS], "needs either"),
         ([USER, tensor("tags.weights", "FP32", [1])], "feature 'tags' has 'tags.weights', but"),
         ([USER | {"datatype": "FP32"}], "is 'FP32', but must be INT64 or"),
-        ([USER | {"datatype": "UINT64"}], "is 'UINT64'"),
+        ([USER | {"datatype": "FP64"}], "is 'FP64'"),
         ([VALUES, LENGTHS | {"datatype": "INT64"}], "must be INT32"),
         ([TAGS, tensor("tags.weights", "FP64", [1] * 4)], "must be FP32"),
         ([USER | {"shape": []}], "one or two whole numbers"),

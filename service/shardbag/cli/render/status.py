@@ -36,12 +36,18 @@ def describe_status(status: _Fields, pieces: Sequence[Piece]) -> list[str]:
         )
     lines += in_columns([_HEADINGS, *map(_row, replicas)])
     lines += _lines_of_versions(latest["lines"]) if latest else []
-    lines += [f"{each['address']}: {each['problem']}" for each in replicas if each["problem"]]
+    lines += [
+        _with_address(each["address"], each["problem"]) for each in replicas if each["problem"]
+    ]
     if tables := _tables_with_lost_rows(pieces, lost):
         lines.append(f"Tables with rows that no shard serves: {', '.join(map(repr, tables))}")
     if not status["problem"] and (reasons := _why_degraded(status, lost)):
         lines.append(f"{'Incomplete' if lost else 'Degraded'}: {'; '.join(reasons)}")
     return list(map(printable, lines))
+
+
+def _with_address(address: str, problem: str) -> str:
+    return problem if problem.startswith(address) else f"{address}: {problem}"
 
 
 def _why_degraded(status: _Fields, lost: set[int]) -> list[str]:

@@ -17,7 +17,6 @@ from shardbag.router.kserve.json_answer import JSON_LENGTH_HEADER, check_answer,
 from shardbag.router.kserve.json_request import BinaryOutputs, bytes_once_parsed, parse_request
 from shardbag.router.router import Router
 from shardbag.transport.admission import Reservation
-from shardbag.transport.responder import context_for
 
 
 def add_kserve_routes(router: Router, reader: LookupReader) -> None:
@@ -72,9 +71,10 @@ async def _infer(router: Router, reader: LookupReader, http: Request) -> Respons
     request_id, model = first_usable_id(given_id), http.path_params["model"]
     open_body = partial(_open_body, http, router.limits)
     try:
-        async with reader.read(http, request_id, open_body, model) as ((inference, binary), size):
+        async with reader.read(http, request_id, open_body, model) as (parsed, size, context):
+            inference, binary = parsed
             request_id = first_usable_id(given_id, inference.id, request_id)
-            context = context_for(None, (request_id,), http.headers.items())
+            context.request_ids = (request_id,)
             check = partial(check_answer, binary=binary)
             answer = await infer(router, lambda: inference, size, context, place, check)
             # The first block is written here, so that its time counts in the backlog.

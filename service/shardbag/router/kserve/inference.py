@@ -102,8 +102,8 @@ async def infer(
         inference = decode()
         context.model = router.cluster.catalog.label_for(inference.request.options.model)
         if inference.seconds is not None and inference.seconds < context.seconds:
+            context.deadline -= context.seconds - inference.seconds
             context.seconds = inference.seconds
-            context.deadline = context.started + inference.seconds
         _fit_to_model(router, inference)
         return inference.request
 

@@ -13,7 +13,7 @@ from shardbag.request.id_kinds import IdKinds
 from shardbag.request.request import Limits, Options, Request, check_limit
 from shardbag.router.kserve.tensors import InputTensor
 
-_ID_TYPES = ("INT64", "INT32", "BYTES")
+_ID_TYPES = ("INT64", "INT32", "UINT64", "BYTES")
 # "bags" is the input that is named as its feature is.
 _TYPES = {"bags": _ID_TYPES, "values": _ID_TYPES, "lengths": ("INT32",), "weights": ("FP32",)}
 
@@ -123,7 +123,8 @@ def _join(features: list[_Feature], size: int, texts: dict[str, list[str]]) -> J
 def _ids_of(feature: _Feature, texts: dict[str, list[str]]) -> NDArray[Any]:
     items = feature.ids.reader(feature.ids)
     if not isinstance(items, list):
-        return items
+        # An id is its 64 bits. Joined with signed ones, unsigned ones would become floats.
+        return items.view(np.int64) if feature.ids.datatype == "UINT64" else items
     if items:
         texts[feature.name] = items
     try:

@@ -15,9 +15,15 @@ from shardbag.base.numbers import as_weights
 from shardbag.messages.lookups import FLOAT32, INT32, INT64
 from shardbag.v1.kserve.inference_pb2 import InferTensorContents
 
-_NUMBER_TYPES: dict[str, np.dtype[Any]] = {"INT64": INT64, "INT32": INT32, "FP32": FLOAT32}
+_NUMBER_TYPES: dict[str, np.dtype[Any]] = {
+    "INT64": INT64,
+    "UINT64": np.dtype("<u8"),
+    "INT32": INT32,
+    "FP32": FLOAT32,
+}
 _CONTENTS_FIELDS = {
     "INT64": "int64_contents",
+    "UINT64": "uint64_contents",
     "INT32": "int_contents",
     "FP32": "fp32_contents",
     "BYTES": "bytes_contents",
@@ -99,14 +105,12 @@ def read_json(tensor: InputTensor) -> Items:
         raise tensor.refusal(f"has {wrong!r:.80}, which is not a string")
     # NumPy would quietly turn True into 1, 1.5 into 1 and "7" into 7.
     dtype = _NUMBER_TYPES[tensor.datatype]
-    if kinds <= {int}:
-        with suppress(OverflowError):
-            wide = np.array(items, np.int64)
-            if np.array_equal(narrow := wide.astype(dtype, copy=False), wide):
-                return narrow
     fitting = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    if kinds <= {int} and min(items, default=0) in fitting and max(items, default=0) in fitting:
+        return np.array(items, dtype)
     wrong = next(item for item in items if type(item) is not int or item not in fitting)
-    raise tensor.refusal(f"has {wrong!r:.80}, which is not an {tensor.datatype}")
+    article = "a" if tensor.datatype == "UINT64" else "an"
+    raise tensor.refusal(f"has {wrong!r:.80}, which is not {article} {tensor.datatype}")
 
 
 def _check_count(tensor: InputTensor, count: int) -> None:
