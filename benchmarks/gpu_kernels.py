@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, cycle, islice
+from itertools import cycle, islice
 from typing import get_args
 
 import numpy as np
@@ -62,10 +62,14 @@ class Model:
         self.tables = [
             self.rows[piece.offset :][: piece.nbytes].view(piece.rows, -1) for piece in self.pieces
         ]
+        self.values: list[Tensor] = []
+        """The rows that each table repeats, in fp32."""
         random = np.random.default_rng(0)
         for table in self.tables:
             values = random.uniform(-1, 1, (min(len(table), DISTINCT_ROWS), shape.dim))
-            block = torch.from_numpy(pack_rows(values, dtype)).to(device)
+            packed = pack_rows(values, dtype)
+            self.values.append(torch.tensor(unpack_rows(packed, dtype, shape.dim), device=device))
+            block = torch.from_numpy(packed).to(device)
             for part in torch.split(table, len(block)):
                 part.copy_(block[: len(part)])
 
@@ -105,16 +109,13 @@ class Model:
         return found
 
     def check(self, name: str, batch: Batch, blocks: list[Tensor]) -> None:
-        """Compare the first and the last sample with NumPy. A wrong kernel gets no figure."""
-        sums = torch.cat(blocks, dim=1)[[0, -1]].float().cpu().numpy()
-        columns = accumulate([self.shape.dim] * len(self.tables), initial=0)
-        for table, (ids, offsets), at in zip(self.tables, batch.per_table, columns, strict=False):
-            bags = ids.view(len(offsets), -1)[[0, -1]]
-            stored = table[bags.flatten()].cpu().numpy()
-            rows = unpack_rows(stored, self.dtype, self.shape.dim).reshape(*bags.shape, -1)
+        """Compare every sum with the rows as NumPy unpacks them. A wrong kernel gets no figure."""
+        by_table = torch.cat(blocks, dim=1).float().split(self.shape.dim, dim=1)
+        for sums, rows, (ids, offsets) in zip(by_table, self.values, batch.per_table, strict=True):
+            bags = ids.view(len(offsets), -1)
+            expected = sum(rows[column % len(rows)] for column in bags.T)
             # Loose enough for fp16, in which the baseline answers and FBGEMM dequantizes.
-            allowed = 1e-3 * bags.shape[1]
-            if not np.allclose(sums[:, at : at + self.shape.dim], rows.sum(1), 0, allowed):
+            if not torch.allclose(sums, expected, rtol=0, atol=1e-3 * bags.shape[1]):
                 raise Error(f"{name} gave wrong sums for {self.dtype} rows")
 
 
@@ -160,6 +161,10 @@ class Result:
     bytes_read: int
     bytes_written: int
 
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
+
 
 def measure(model: Model, batch_sizes: Sequence[int], seconds: float) -> list[Result]:
     contenders = model.contenders()
@@ -183,14 +188,13 @@ def format_table(results: Sequence[Result], copy_bytes_a_second: float) -> str:
     lines = [("batch", "kernel", "time, us", "rows, GB/s", "of the copy", "speed-up")]
     for each in results:
         slower = baseline.get(each.batch_size)
-        moved = each.bytes_read + each.bytes_written
         lines.append(
             (
                 str(each.batch_size),
                 each.name,
                 f"{each.seconds * 1e6:.1f}",
                 f"{each.bytes_read / each.seconds / 1e9:.1f}",
-                f"{moved / each.seconds / copy_bytes_a_second:.0%}",
+                f"{each.bytes_moved / each.seconds / copy_bytes_a_second:.0%}",
                 "-" if slower is None else f"{slower / each.seconds:.1f}x",
             )
         )

@@ -14,6 +14,7 @@ from benchmarks.model import Model
 from shardbag.model.schema import SCALE_AND_BIAS_BYTES, Table
 
 Forward = Callable[[KeyedJaggedTensor], torch.Tensor]
+CPU = torch.device("cpu")
 
 
 def tune_torch() -> None:
@@ -23,11 +24,11 @@ def tune_torch() -> None:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
-def load(model: Model, tables: Sequence[Table]) -> Forward:
+def load(model: Model, tables: Sequence[Table], device: torch.device = CPU) -> Forward:
     collection = EmbeddingBagCollection(
         [EmbeddingBagConfig(**_settings(table)) for table in tables],
         is_weighted=False,
-        device=torch.device("cpu"),
+        device=device,
         table_name_to_quantized_weights={table.name: _weights(model, table) for table in tables},
         cache_features_order=True,
     )
@@ -43,7 +44,7 @@ def load(model: Model, tables: Sequence[Table]) -> Forward:
 def load_sequence(model: Model, table: Table) -> Forward:
     collection = EmbeddingCollection(
         [EmbeddingConfig(**_settings(table))],
-        device=torch.device("cpu"),
+        device=CPU,
         table_name_to_quantized_weights={table.name: _weights(model, table)},
         cache_features_order=True,
     )
@@ -73,6 +74,36 @@ def load_whole(model: Model) -> Callable[[NDArray[np.int32], NDArray[np.int32]],
         )
         return forward(features).numpy()
 
+    return answer
+
+
+def load_on_gpu(
+    model: Model, device: torch.device
+) -> Callable[[NDArray[np.int32], NDArray[np.int32]], NDArray[Any]]:
+    """Pooled int8 tables in the GPU's memory. A request waits for the GPU only once, at its end."""
+    keys, forward = list(model.keys), load(model, model.schema.tables, device)
+
+    def to_device(array: NDArray[np.int32]) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+    def pool(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> torch.Tensor:
+        # TorchRec would otherwise sum these on the GPU, and wait for them.
+        counts = lengths.reshape(len(keys), -1).sum(axis=1).tolist()
+        features = KeyedJaggedTensor(
+            keys, to_device(values), lengths=to_device(lengths), length_per_key=counts
+        )
+        return forward(features)
+
+    def answer(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[Any]:
+        # Such a copy goes to pinned memory, which torch uses again.
+        pooled = pool(values, lengths).to(CPU, non_blocking=True)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return pooled.numpy()
+
+    first = pool(np.zeros(len(keys), np.int32), np.ones(len(keys), np.int32))
+    print(f"pooling on {first.device}", flush=True)
     return answer
 
 

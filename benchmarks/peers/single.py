@@ -1,8 +1,11 @@
 """The whole model in one process, behind a unary gRPC service."""
 
+import argparse
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import uvloop
 from numpy.typing import NDArray
 
@@ -11,9 +14,14 @@ from benchmarks.peers import collection, front
 
 
 def main() -> None:
-    arguments = front.arguments()
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("model", type=Path)
+    flags.add_argument("--port", type=int, required=True)
+    flags.add_argument("--device", type=torch.device, help="a GPU, or cpu to rehearse its path")
+    arguments = flags.parse_args()
     collection.tune_torch()
-    answer = collection.load_whole(Model(arguments.model))
+    model, device = Model(arguments.model), arguments.device
+    answer = collection.load_on_gpu(model, device) if device else collection.load_whole(model)
 
     # On the event loop: handing each request to a thread would cost more CPU.
     async def pool(values: NDArray[np.int32], lengths: NDArray[np.int32]) -> NDArray[Any]:

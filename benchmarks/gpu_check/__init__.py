@@ -1,0 +1,1 @@
+"""Checks shardbag on a GPU, in under eight minutes, and writes a JSON report."""
