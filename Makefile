@@ -46,10 +46,8 @@ test-deploy: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m heavy
 
 # Installs nothing: it is for a GPU machine, which may have no network.
-gpu-check: export PYTHONPATH := service:shards$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	SHARDBAG_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/shards tests/gpu tests/benchmarks/test_gpu_kernels.py
-	$(PYTHON) -m benchmarks.gpu_kernels
+	$(PYTHON) -m benchmarks.gpu_check
 
 protos: .venv/protoc/.installed
 	$(PROTOC) -I protos --python_out=service --pyi_out=service protos/shardbag/v1/*.proto

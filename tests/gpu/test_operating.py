@@ -14,7 +14,8 @@ from tests.support.models import Reference
 from tests.support.raw import raw_stream
 from tests.support.versions import QUICK, History, Traffic
 
-pytestmark = needs_fbgemm
+# On CPU tensors, Triton's interpreter is too slow for these replies.
+pytestmark = [needs_fbgemm] if DEVICE == "cpu" else []
 START_UP = f"""
     import threading, time, torch
     from pathlib import Path
@@ -78,6 +79,7 @@ def test_replies_of_every_size_then_a_bad_row_and_then_a_kernel_that_hangs(tmp_p
         assert "the GPU has not finished its work" in server.log()
 
 
+@needs_fbgemm
 def test_swaps_and_updates_with_room_for_part_of_one_version(tmp_path):
     history = History(tmp_path / "model")
     with (

@@ -27,7 +27,6 @@ from shardbag.v1.shards_pb2 import PoolRequest
 from shardbag_shards.kernels import spare_rows
 from shardbag_shards.server.keys import find_keys
 from shardbag_shards.server.validation import check_bags
-from shardbag_shards.server.workers import Workers
 from shardbag_shards.versions import loaded_version
 from shardbag_shards.versions.loaded_version import Hardware, Planning
 from shardbag_shards.versions.loader import Loader
@@ -35,6 +34,7 @@ from tests.shards.kernels.backends import Backend
 from tests.support.cluster import Cluster, wait_until
 from tests.support.copies import ROOMY, cache_of, ids_pooled_by, warm
 from tests.support.keyed import DictModel, DictTable, every_kind, integers, strings
+from tests.support.pooling import pool_as_a_shard
 
 
 class Shards:
@@ -45,7 +45,6 @@ class Shards:
         self._loaders = [
             Loader(directory, slot, Planning(count), Hardware()) for slot in range(count)
         ]
-        self._workers = Workers(1, lambda seconds: None)
 
     def load(self, number):
         if number in self.held:
@@ -69,7 +68,7 @@ class Shards:
                 sent = PoolRequest.FromString(encode_pool_request(model, slot, work)).bags
                 checked = [check_bags(decode_bags(bags), loaded.locator) for bags in sent]
                 found = find_keys(loaded.locator, checked)
-                data = b"".join(self._workers.pool_now(loaded, found.work, np.inf))
+                data = b"".join(pool_as_a_shard(loaded, found.work))
                 blocks += decode_blocks(work, memoryview(data))
                 not_found += decode_not_found(work, found.response) if found.response else []
         return merge(route, prepared, blocks, number, [], not_found)
