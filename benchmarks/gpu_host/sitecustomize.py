@@ -53,23 +53,25 @@ def _use_an_idle_gpu() -> None:
 
 
 def _leave_only_grpc() -> None:
-    """Answers each batch with a frame as large as the first one's, without reading the batch."""
+    """Answers each batch with a frame as large as an earlier one of its size got, unread."""
     import torch
 
     from shardbag.transport.outbox import reply_in_frames
     from shardbag_shards.kernels.gpu.device import open_gpu
     from shardbag_shards.server.shard import Shard
 
-    pool, answer, known = Shard._pool, Shard._answer, []
+    pool, answer, known = Shard._pool, Shard._answer, {}
 
     def remember(self, call, found, reply):
         if reply.messages:
-            known[:] = [sum(map(len, reply.data))], open_gpu(torch.device("cpu")).pinned.allocate
+            known[len(call.request)] = [sum(map(len, reply.data))]
         return answer(self, call, found, reply)
 
     def answer_unread(self, call):
-        is_batch = known and len(call.request) > 2**12
-        return reply_in_frames(call.call_id, b"", *known) if is_batch else pool(self, call)
+        if (sizes := known.get(len(call.request))) is None:
+            return pool(self, call)
+        allocate = open_gpu(torch.device("cpu")).pinned.allocate
+        return reply_in_frames(call.call_id, b"", sizes, allocate)
 
     Shard._pool, Shard._answer = answer_unread, remember
 
