@@ -232,6 +232,8 @@ class AsyncClient:
 
     async def _in_time(self, call: Awaitable[T]) -> T:
         try:
-            return await asyncio.wait_for(call, self._timeout)
+            # On Python 3.11, `wait_for` loses a cancellation that comes as the call ends.
+            async with asyncio.timeout(self._timeout):
+                return await call
         except TimeoutError:
             raise DeadlineExceeded(f"no answer came within {self._timeout:g} s") from None

@@ -99,7 +99,8 @@ class Supervisor:
             if "port" not in child.news:
                 return "starting"
             try:
-                why = await asyncio.wait_for(child.why_unready(), _ANSWER_SECONDS)
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    why = await child.why_unready()
             except TimeoutError:
                 return "it does not answer"
             return why if must_be_ready else ""

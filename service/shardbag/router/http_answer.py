@@ -35,7 +35,8 @@ class HttpAnswer(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Any) -> None:
-            await asyncio.wait_for(send(message), DEFAULT_TIMEOUT_SECONDS)
+            async with asyncio.timeout(DEFAULT_TIMEOUT_SECONDS):
+                await send(message)
 
         try:
             await super().__call__(scope, receive, send_in_time)

@@ -129,7 +129,8 @@ async def _announce(router: "Router", has_tls: bool) -> None:
     server = router.server
     while not server.is_ready.is_set():
         try:
-            await asyncio.wait_for(server.is_ready.wait(), _NAG_SECONDS)
+            async with asyncio.timeout(_NAG_SECONDS):
+                await server.is_ready.wait()
         except TimeoutError:
             log.warning("%s", router.cluster.catalog.problem())
     addresses = f"gRPC on {server.address}, HTTP on http{'s' * has_tls}://{server.http_address}"
