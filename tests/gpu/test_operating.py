@@ -1,6 +1,7 @@
 """A real shard on the GPU's request path. Unless there is a GPU, CPU tensors stand in for it."""
 
 import numpy as np
+import pytest
 
 from shardbag import Client
 from shardbag.model.schema import Table
@@ -47,6 +48,7 @@ def gpu_shard(model_dir, folder, *arguments):
     return shard(model_dir, 0, 1, f"--device={DEVICE}", *QUICK, *arguments, env=env, fork=False)
 
 
+@pytest.mark.heavy
 def test_replies_of_every_size_then_a_bad_row_and_then_a_kernel_that_hangs(tmp_path):
     tables = [Table(name, 50, 512, (name,), "sum") for name in "ab"]
     model = Reference(tables)
@@ -80,6 +82,7 @@ def test_replies_of_every_size_then_a_bad_row_and_then_a_kernel_that_hangs(tmp_p
 
 
 @needs_fbgemm
+@pytest.mark.heavy
 def test_swaps_and_updates_with_room_for_part_of_one_version(tmp_path):
     history = History(tmp_path / "model")
     with (

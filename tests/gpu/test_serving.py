@@ -67,6 +67,7 @@ def test_lookups_through_two_shards_on_the_device(model_dir):
     [("cpu", {"TRITON_INTERPRET": "1"}), (DEVICE, {})],
     ids=["TRITON_INTERPRET", "on the device"],
 )
+@pytest.mark.heavy
 def test_triton_serves_without_fbgemm(tmp_path, device, variables):
     model_dir = TINY.write(tmp_path / "tiny")
     env = at_start_up(tmp_path, "import sys; sys.modules['fbgemm_gpu'] = None") | variables

@@ -27,6 +27,7 @@ except (shardbag.Unavailable, shardbag.DeadlineExceeded):
 """
 
 
+@pytest.mark.heavy
 def test_serves_a_plain_module_without_torchrec_and_cleans_up(tmp_path):
     command, env = [sys.executable, "-c", WITHOUT_TORCHREC], environment(TMPDIR=str(tmp_path))
     ended = subprocess.run(command, env=env, capture_output=True, text=True)

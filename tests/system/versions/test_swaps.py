@@ -24,6 +24,7 @@ def footprint(process):
     return np.array([resident, len(os.listdir(proc / "fd")), maps.count("\n"), len(files)])
 
 
+@pytest.mark.heavy
 def test_thirty_swaps_of_a_50_mb_model_level_off(tmp_path):
     history, footprints = History(tmp_path / "model", ballast_bytes=50_000_000), {}
     with Cluster(history.path, 2, *QUICK) as up, Traffic(history, up.address) as traffic:
