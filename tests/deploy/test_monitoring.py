@@ -114,8 +114,9 @@ def monitored_cluster(folder, values=None, models=(None,)):
     pods = LocalPods(documents, folder, keys.secrets, {"models": folder})
     rules = of_kind(documents, "PrometheusRule")["ctr"]["spec"]
     with (
-        prometheus(folder, scrape_config(documents, pods, keys), rules) as server,
+        # Scraped only once ready: until then a router's idle series have no model.
         pods.started(),
+        prometheus(folder, scrape_config(documents, pods, keys), rules) as server,
         load(pods.pods["ctr-router-0"].address("grpc"), keys, models),
     ):
         # Two shards, and the router's calls to each.
